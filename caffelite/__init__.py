@@ -1,0 +1,1 @@
+"""A Caffe-compatible prototxt interpreter and trainer."""

@@ -1,0 +1,168 @@
+"""Blobs: the arrays that users see, in Caffe's axis order, fetched from the fast layout only when asked for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffelite.errors import CaffeError
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+MAX_AXES = 32
+MAX_COUNT = 2**31 - 1
+ALIGNMENT = 64
+
+_clock = itertools.count(1)
+
+
+def checked_shape(dims: Iterable[int]) -> Shape:
+    shape = tuple(map(operator.index, dims))
+    if len(shape) > MAX_AXES:
+        raise CaffeError(f"a blob has at most {MAX_AXES} axes, not {len(shape)}")
+    if min(shape, default=0) < 0:
+        raise CaffeError(f"the shape {shape} has a negative size")
+    if math.prod(size or 1 for size in shape) > MAX_COUNT:
+        raise CaffeError(f"the shape {shape} is too large; a blob holds at most {MAX_COUNT:,} values")
+    return shape
+
+
+def aligned_zeros(count: int) -> Array:
+    """Flat float32 memory on a cache line. Its pages cost nothing until they are touched."""
+    raw = np.zeros(count + ALIGNMENT // 4, np.float32)
+    start = -raw.ctypes.data % ALIGNMENT // 4
+    return raw[start : start + count]
+
+
+class Dependent(Protocol):
+    def settle(self) -> None:
+        """Compute whatever was left to be derived from values that are about to change."""
+
+
+class Mirror:
+    """The data or the diff of a blob, and the record of whether it or a private buffer holds the newer values."""
+
+    __slots__ = ("dependents", "memory", "pending", "version")
+
+    def __init__(self) -> None:
+        self.memory: Array | None = None
+        self.pending: Callable[[Array], None] | None = None  # writes newer values into the array that it is given
+        self.version = 0  # when the values last may have changed
+        self.dependents: WeakSet[Dependent] | None = None
+
+    def read(self, shape: Shape) -> Array:
+        """The current values, for a caller that neither writes to them nor keeps them."""
+        count = math.prod(shape)
+        if self.memory is None or self.memory.size < count:
+            self.memory = aligned_zeros(count)
+        array = self.memory[:count].reshape(shape)
+        if self.pending is not None:
+            self.pending(array)
+            self.pending = None
+        return array
+
+    def write(self, shape: Shape) -> Array:
+        """The current values, for a caller that may change them."""
+        self.touch()
+        return self.read(shape)
+
+    def touch(self) -> None:
+        """Announce a change, before making it."""
+        if self.dependents:
+            for dependent in list(self.dependents):
+                dependent.settle()
+        self.version = next(_clock)
+
+    @property
+    def held(self) -> bool:
+        """Whether a view is alive outside. Every view, and every slice of one, refers to the memory's base."""
+        return self.memory is not None and sys.getrefcount(self.memory.base) > _UNHELD
+
+
+def _unheld_references() -> int:
+    memory = aligned_zeros(0)
+    return sys.getrefcount(memory.base)
+
+
+_UNHELD = _unheld_references()
+
+
+class Blob:
+    """An N-dimensional float32 array, `data`, and its gradient, `diff`."""
+
+    def __init__(self, *shape: Any) -> None:
+        self._shape: Shape = ()
+        self.values, self.gradient = Mirror(), Mirror()
+        self.reshape(*shape)
+
+    @property
+    def data(self) -> Array:
+        return self.values.write(self._shape)
+
+    @property
+    def diff(self) -> Array:
+        return self.gradient.write(self._shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def reshape(self, *shape: Any) -> None:
+        """Change the shape. Values keep their flat positions as long as they fit the memory that the blob has."""
+        dims = checked_shape(shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape)
+        if dims != self._shape:
+            for mirror in (self.values, self.gradient):
+                if mirror.pending is not None:
+                    mirror.read(self._shape)
+                mirror.touch()
+            self._shape = dims
+
+    def resize(self, shape: Shape) -> None:
+        """Take a checked shape for values that are about to be computed, and forget those not yet fetched."""
+        if shape != self._shape:
+            self._shape = shape
+            self.values.pending = self.gradient.pending = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self._shape)
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self._shape) > 4:
+            raise CaffeError(f"num, channels, height and width describe up to 4 axes; use shape for {self._shape}")
+        return self._shape[axis] if axis < len(self._shape) else 1
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def __repr__(self) -> str:
+        return f"Blob{self._shape}"
+
+
+class BlobVec(list[Blob]):
+    """A list of blobs, with pycaffe's way to add one."""
+
+    def add_blob(self, *shape: int) -> None:
+        self.append(Blob(*shape))

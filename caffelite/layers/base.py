@@ -1,0 +1,93 @@
+"""What every layer has, the contract of layers that run eagerly on blobs, and the registry of layer types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from caffelite.blob import Array, Blob, BlobVec, Shape, checked_shape
+from caffelite.errors import require
+from caffelite.fillers import Filler
+from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter
+
+MANY = 2**31  # as the upper end of a count of bottoms or tops
+
+REGISTRY: dict[str, type[BaseLayer]] = {}
+_LayerType = TypeVar("_LayerType", bound="type[BaseLayer]")
+
+
+def register(*type_names: str) -> Callable[[_LayerType], _LayerType]:
+    def add(layer_class: _LayerType) -> _LayerType:
+        REGISTRY.update(dict.fromkeys(type_names, layer_class))
+        return layer_class
+
+    return add
+
+
+def canonical_axis(axis: int, shape: Shape, field: str = "axis") -> int:
+    require(-len(shape) <= axis < len(shape), f"{field} is {axis}, but the bottom's shape is {shape}")
+    return axis % len(shape)
+
+
+class BaseLayer:
+    """A layer's settings and parameters. The constructor reads and checks the message, whose `phase` is set."""
+
+    bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
+    top_count: ClassVar[tuple[int, int]] = (1, 1)
+    is_loss: ClassVar[bool] = False  # its first top is added if missing, and has loss weight 1 by default
+    learns: ClassVar[bool] = True  # False where the blobs are statistics that no solver may touch
+
+    def __init__(self, message: LayerParameter) -> None:
+        self.message = message
+        self.name, self.type, self.phase = message.name, message.type, message.phase
+        self.blobs = BlobVec()
+
+    def add_parameter(self, shape: Sequence[int], filler: FillerParameter | None = None) -> None:
+        """Append a blob. Its filler runs when the values are first needed, so loading weights skips it."""
+        blob = Blob(checked_shape(shape))
+        spelled_out = filler is not None and filler.ByteSize() > 0
+        blob.values.pending = Filler(filler or FillerParameter(), blob.shape, spelled_out)
+        self.blobs.append(blob)
+
+    def differentiable(self, bottom: int) -> bool:
+        """Whether `force_backward` asks for this bottom's gradient. Labels and indices have none."""
+        return True
+
+    def get_state(self) -> Any:
+        """What an exact resume needs besides the blobs, as JSON values, or None."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Continue from what `get_state` returned."""
+
+    def set_rank(self, rank: int, count: int) -> None:
+        """Become one of `count` data-parallel copies: read every count-th record, and draw other random numbers."""
+
+    def __repr__(self) -> str:
+        return f"<{self.type} layer {self.name!r}>"
+
+
+class EagerLayer(BaseLayer):
+    """A layer that runs on blobs, as in Caffe: for data sources, users' code and shapes that depend on values.
+
+    `setup` runs once. `reshape` runs after it and before every `forward`, which may reshape the tops again.
+    """
+
+    def setup(self, bottom: BlobVec, top: BlobVec) -> None:
+        pass
+
+    def reshape(self, bottom: BlobVec, top: BlobVec) -> None:
+        pass
+
+    def forward(self, bottom: BlobVec, top: BlobVec) -> None:
+        pass
+
+    def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
+        """Overwrite the diffs of the bottoms that are asked for, and add to those of the parameters."""
+
+
+def overwrite(blob: Blob, values: Array) -> None:
+    """Give a top the shape and the values of an array."""
+    blob.resize(checked_shape(values.shape))
+    blob.values.pending = None
+    blob.data[...] = values
