@@ -1,0 +1,1 @@
+"""Reading and writing Caffe's files: prototxt, weights, blobs and solver state."""
