@@ -1,0 +1,49 @@
+"""What glog's `--minloglevel` and `--log_dir` do."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from caffelite.log import GlogFormatter, log, set_level, stderr_handler
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Add every log line to this file too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(GlogFormatter())
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def _link_as_newest(path: Path) -> None:
+    """Scripts find the latest run's log through glog's `caffe.INFO` link."""
+    link = path.with_name("caffe.INFO")
+    with suppress(OSError):  # a file of that name stays, and some file systems have no links
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(path.name)
+
+
+@contextmanager
+def logging_as_asked(args: argparse.Namespace) -> Iterator[None]:
+    with ExitStack() as stack:
+        if args.minloglevel is not None:
+            stack.callback(stderr_handler.setLevel, stderr_handler.level)
+            set_level(args.minloglevel)
+        if args.log_dir:
+            path = Path(args.log_dir, f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}")
+            stack.enter_context(logging_to(path))
+            _link_as_newest(path)
+        yield
