@@ -1,0 +1,80 @@
+"""Net and solver definitions in protobuf's text format."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from caffelite.errors import CaffeError, located
+from caffelite.formats.atomic import atomic_path
+from caffelite.formats.kinds import HEAD_BYTES, Kind, identify, wrong_kind
+from caffelite.formats.syntax import parse_text
+from caffelite.formats.text import PathLike, decode, open_input, read_limited
+from caffelite.formats.upgrade import upgrade_net, upgrade_solver
+from caffelite.proto.caffe_pb2 import NetParameter, SolverParameter
+
+_INPUT_FIELD = re.compile(r"^[ \t]*input[ \t]*:", re.MULTILINE)
+
+
+@dataclass
+class NetFile:
+    """A net in today's form, and where each of its layers was written, as `file:line`."""
+
+    message: NetParameter
+    places: list[str]
+    source: str
+
+
+def read_net(path: PathLike) -> NetFile:
+    return parse_net(_read(path, Kind.NET), str(path))
+
+
+def parse_net(text: str, source: str) -> NetFile:
+    message = NetParameter()
+    blocks = parse_text(text, message, source, Kind.NET)
+    places = [f"{source}:{block.first}" for block in blocks if block.field in ("layer", "layers")]
+    declared = _INPUT_FIELD.search(text) if message.input else None
+    input_line = text.count("\n", 0, declared.start()) + 1 if declared else 1
+    return _upgraded(message, places, source, f"{source}:{input_line}")
+
+
+def net_from_message(message: NetParameter, source: str) -> NetFile:
+    """The message stays as it is, and may come from any package's copy of the schema."""
+    copy = NetParameter.FromString(message.SerializePartialToString())
+    return _upgraded(copy, [source] * (len(copy.layer) + len(copy.layers)), source, source)
+
+
+def read_solver(path: PathLike) -> SolverParameter:
+    solver = SolverParameter()
+    parse_text(_read(path, Kind.SOLVER), solver, str(path), Kind.SOLVER)
+    with located(str(path)):
+        upgrade_solver(solver)
+    return solver
+
+
+def write_prototxt(message: Message, path: PathLike) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(text_format.MessageToString(message, as_utf8=True).encode())
+
+
+def _read(path: PathLike, expected: Kind) -> str:
+    with open_input(path) as file:
+        head = file.read(HEAD_BYTES)
+        found = identify(head)
+        if found in (Kind.WEIGHTS, Kind.STATE, Kind.BLOB, Kind.HDF5, Kind.ARCHIVE):
+            raise wrong_kind(path, found, expected)
+        return decode(head + read_limited(file, path, already=len(head)))
+
+
+def _upgraded(message: NetParameter, places: list[str], source: str, input_place: str) -> NetFile:
+    places = upgrade_net(message, places, input_place)
+    for layer, place in zip(message.layer, places):
+        if not layer.IsInitialized():
+            raise CaffeError(f'{place}: layer "{layer.name}" needs {" and ".join(layer.FindInitializationErrors())}')
+        # Different names in an unknown encoding could decode alike, and would then be taken for one blob.
+        if any("\ufffd" in top for top in layer.top):
+            raise CaffeError(f"{place}: the name of a top is not valid UTF-8; save the file as UTF-8")
+    return NetFile(message, places, source)
