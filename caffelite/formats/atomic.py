@@ -63,6 +63,9 @@ def _publish(temporary: Path, target: Path) -> None:
             raise
         _remove(old)
     else:
+        if target.is_file():
+            with suppress(OSError):  # some file systems have no permissions
+                shutil.copymode(target, temporary)
         temporary.replace(target)
     _sync(target.parent)
 

@@ -43,7 +43,13 @@ def read_blob(path: PathLike) -> Array:
 
 
 def write_blob(path: PathLike, array: ArrayLike) -> None:
-    write_pieces(path, blob_pieces(np.asarray(array)))
+    """Four axes are written as num, channels, height and width, which scripts expect of a mean file."""
+    values = np.asarray(array)
+    if values.ndim == len(_LEGACY_AXES):
+        sizes = BlobProto(num=values.shape[0], channels=values.shape[1], height=values.shape[2], width=values.shape[3])
+        write_pieces(path, [sizes.SerializeToString(), *nested(BlobProto, "data", [values])])
+    else:
+        write_pieces(path, blob_pieces(values))
 
 
 def blob_to_array(blob: BlobProto) -> Array:

@@ -42,9 +42,9 @@ _TEXT_MARKS = {
     Kind.EMPTY: r"\A\s*\Z",
     Kind.LFS: r"\Aversion https://git-lfs",
     Kind.HTML: r"\A\s*<[!?a-zA-Z]",
-    Kind.SOLVER: r"^\s*(net|train_net|base_lr|lr_policy|max_iter)\s*:",
-    Kind.NET: r"^\s*(layers?\s*:?\s*\{|input\s*:)",
-    Kind.LABEL_MAP: r"^\s*item\s*\{",
+    Kind.SOLVER: r"^[ \t]*(net|train_net|base_lr|lr_policy|max_iter)\s*:",
+    Kind.NET: r"^[ \t]*(layers?[\s:]*\{|input\s*:)",
+    Kind.LABEL_MAP: r"^[ \t]*item\s*\{",
 }
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 
@@ -52,14 +52,14 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 def identify(data: bytes) -> Kind:
     head = data[:HEAD_BYTES]
     text = decode(head)
-    if not _CONTROL_CHARACTER.search(text):
-        return identify_text(text)
+    as_text = identify_text(text)
+    if as_text in (Kind.NET, Kind.SOLVER) or not _CONTROL_CHARACTER.search(text):
+        return as_text
     return next((kind for kind, start in _BINARY_STARTS.items() if re.match(start, head, re.DOTALL)), Kind.BINARY)
 
 
 def identify_text(text: str) -> Kind:
-    head = text[:HEAD_BYTES]
-    return next((kind for kind, mark in _TEXT_MARKS.items() if re.search(mark, head, re.MULTILINE)), Kind.TEXT)
+    return next((kind for kind, mark in _TEXT_MARKS.items() if re.search(mark, text, re.MULTILINE)), Kind.TEXT)
 
 
 def wrong_kind(source: object, found: Kind, expected: Kind) -> CaffeError:

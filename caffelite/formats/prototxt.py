@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from google.protobuf import text_format
@@ -15,8 +14,6 @@ from caffelite.formats.syntax import parse_text
 from caffelite.formats.text import PathLike, decode, open_input, read_limited
 from caffelite.formats.upgrade import upgrade_net, upgrade_solver
 from caffelite.proto.caffe_pb2 import NetParameter, SolverParameter
-
-_INPUT_FIELD = re.compile(r"^[ \t]*input[ \t]*:", re.MULTILINE)
 
 
 @dataclass
@@ -36,9 +33,8 @@ def parse_net(text: str, source: str) -> NetFile:
     message = NetParameter()
     blocks = parse_text(text, message, source, Kind.NET)
     places = [f"{source}:{block.first}" for block in blocks if block.field in ("layer", "layers")]
-    declared = _INPUT_FIELD.search(text) if message.input else None
-    input_line = text.count("\n", 0, declared.start()) + 1 if declared else 1
-    return _upgraded(message, places, source, f"{source}:{input_line}")
+    input_place = next((f"{source}:{block.first}" for block in blocks if block.field == "input"), source)
+    return _upgraded(message, places, source, input_place)
 
 
 def net_from_message(message: NetParameter, source: str) -> NetFile:
@@ -71,9 +67,10 @@ def _read(path: PathLike, expected: Kind) -> str:
 
 def _upgraded(message: NetParameter, places: list[str], source: str, input_place: str) -> NetFile:
     places = upgrade_net(message, places, input_place)
-    for layer, place in zip(message.layer, places):
+    for layer, place in zip(message.layer, places, strict=True):
         if not layer.IsInitialized():
-            raise CaffeError(f'{place}: layer "{layer.name}" needs {" and ".join(layer.FindInitializationErrors())}')
+            missing = layer.FindInitializationErrors()  # type: ignore[attr-defined]
+            raise CaffeError(f'{place}: layer "{layer.name}" needs {" and ".join(missing)}')
         # Different names in an unknown encoding could decode alike, and would then be taken for one blob.
         if any("\ufffd" in top for top in layer.top):
             raise CaffeError(f"{place}: the name of a top is not valid UTF-8; save the file as UTF-8")

@@ -30,13 +30,13 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
-_FIELD_BEFORE_BLOCK = re.compile(r"(?<!\w)(\w+)[\s:\[]*\Z")
+_LAST_WORD = re.compile(r"(?<!\w)(\w+)\W*\Z")
 _COMMENT = re.compile(r"#.*")
 
 
 @dataclass
 class Block:
-    """A top-level `field { ... }` and the lines that it spans."""
+    """A top-level `field { ... }` or `field: "text"`, and the lines that it spans."""
 
     field: str
     first: int
@@ -47,16 +47,15 @@ def parse_text(text: str, message: Message, source: str, kind: Kind) -> list[Blo
     """Fill the message from the text, which should be of this kind, and return its top-level blocks."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     found = identify_text(text)
-    if found in (Kind.HTML, Kind.LFS) or not text.strip():
+    if found in (Kind.EMPTY, Kind.HTML, Kind.LFS):
         raise wrong_kind(source, found, kind)
     text, blocks = _scan(text, source)
-    lines = text.split("\n")
     try:
-        text_format.ParseLines(lines, message)
+        text_format.Parse(text, message)
     except text_format.ParseError as error:
-        if found not in (kind, Kind.TEXT, Kind.EMPTY) and not message.ByteSize():
+        if found not in (kind, Kind.TEXT) and not message.ListFields():
             raise wrong_kind(source, found, kind) from None
-        raise _explain(error, lines, blocks, source) from None
+        raise _explain(error, text.split("\n"), blocks, source) from None
     return blocks
 
 
@@ -73,8 +72,18 @@ def _scan(text: str, source: str) -> tuple[str, list[Block]]:
     def fault(token: re.Match[str], cause: str) -> CaffeError:
         return CaffeError(f"{source}:{line_at(token.start())}: {cause}")
 
+    def open_block(token: re.Match[str]) -> None:
+        named = _LAST_WORD.search(_COMMENT.sub("", text[block_end : token.start()]))
+        # A block with no name continues a list: layer: [{...}, {...}]
+        field = named[1] if named else blocks[-1].field if blocks else ""
+        blocks.append(Block(field, line_at(token.start()) - (named[0].count("\n") if named else 0), UNCLOSED))
+
+    def close_block(token: re.Match[str]) -> None:
+        nonlocal block_end
+        blocks[-1].last, block_end = line_at(token.start()), token.end()
+
     def visit(token: re.Match[str]) -> str:
-        nonlocal depth, block_end
+        nonlocal depth
         word = token.group()
         match token.lastgroup:
             case "open":
@@ -82,23 +91,23 @@ def _scan(text: str, source: str) -> tuple[str, list[Block]]:
                 if depth > MAX_NESTING:
                     raise fault(token, f"blocks nest more than {MAX_NESTING} deep; are closing braces missing?")
                 if depth == 1:
-                    before = _COMMENT.sub("", text[block_end : token.start()])
-                    named = _FIELD_BEFORE_BLOCK.search(before)
-                    # A block with no name continues a list: layer: [{...}, {...}]
-                    field = named[1] if named else blocks[-1].field if blocks else ""
-                    first = line_at(token.start()) - (named[0].count("\n") if named else 0)
-                    blocks.append(Block(field, first, UNCLOSED))
+                    open_block(token)
             case "close":
                 depth -= 1
                 if depth < 0:
                     raise fault(token, f'"{word}" closes no block; remove it, or add the missing opening brace')
                 if depth == 0:
-                    blocks[-1].last, block_end = line_at(token.start()), token.end()
+                    close_block(token)
             case "string" | "curly":
+                if depth == 0:
+                    open_block(token)
+                    close_block(token)
                 if "\\" in word and "\\" in _ESCAPE.sub("", word):
                     raise fault(
                         token, f"a backslash in {word[:MAX_QUOTED]} starts no escape; in a path write / or \\\\"
                     )
+                if "\\?" in word:  # the one escape that protobuf knows in C++ but not in Python
+                    word = _ESCAPE.sub(lambda escape: "?" if escape[0] == "\\?" else escape[0], word)
                 return word if token.lastgroup == "string" else f'"{word[1:-1]}"'
             case "minus":
                 return "-"
@@ -123,14 +132,14 @@ def _stray_character(character: str, rest_of_line: str) -> str:
 
 def _explain(error: text_format.ParseError, lines: list[str], blocks: list[Block], source: str) -> CaffeError:
     number = min(error.GetLine() or len(lines), len(lines))
-    cause = re.sub(r"\A\d+:\d+ : ", "", str(error)).removeprefix(f"'{lines[number - 1]}': ")
-    block = next((block for block in blocks if block.first <= number <= block.last), None)
+    cause = re.sub(r"\A\d+:\d+ : ", "", str(error)).removeprefix(f"'{lines[number - 1]}': ").removeprefix("'': ")
+    block = next((block for block in reversed(blocks) if block.first <= number <= block.last), None)
     if block is not None:
         body = _COMMENT.sub("", "\n".join(lines[block.first - 1 : block.last]))
         for layer_type in re.findall(r"""\btype\s*:\s*["']?(\w+)""", body):
             if reason := missing_layer(layer_type):
                 return CaffeError(f"{source}:{block.first}: {reason}")
-        if block.last == UNCLOSED and re.search(r'Expected "[}>]"|no field named "layers?"', cause):
+        if block.last == UNCLOSED and re.search(r"""Expected "[}>]"|no field named "layers?"|'':""", str(error)):
             return CaffeError(f'{source}:{block.first}: this "{block.field}" block is never closed; a }} is missing')
     return CaffeError(f"{source}:{number}: {_reword(cause, lines[number - 1].strip()[:MAX_QUOTED])}")
 
@@ -148,6 +157,8 @@ def _reword(cause: str, line: str) -> str:
         return f"{value} is not a valid {enum.name}.{hint}"
     if found := re.search(r'should not have multiple "(\w+)" fields', cause):
         return f'"{found[1]}" is given twice; keep one'
+    if cause.endswith("got /."):
+        return f"a comment starts with #, in: {line}"
     if cause.startswith("Expected string"):
         return f"text must be in quotes, in: {line}"
     if cause.startswith(("Couldn't parse integer", "Value out of range")):
@@ -161,6 +172,8 @@ def _unknown_field(owner: str, name: str) -> str:
     messages = caffe_pb2.DESCRIPTOR.message_types_by_name
     fields = messages[owner].fields_by_name
     start = f'{owner} has no field "{name}".'
+    if name[:1].isdigit():
+        return f"{name} stands where a field name should. Write decimals with a point, and lists as [1, 2]."
     if owner == "SolverParameter" and name in MISSING_SOLVER_FIELDS:
         return f"{start} It is from the {MISSING_SOLVER_FIELDS[name]} fork, and caffelite does not have it."
     if owner == "LayerParameter" and name in ("blobs_lr", "weight_decay"):

@@ -93,7 +93,7 @@ def _assign(message: Message, name: str, value: Any) -> None:
 def _upgrade_old_layers(net: NetParameter, places: list[str]) -> list[str]:
     kept = []
     paddings: dict[str, V1LayerParameter] = {}  # by the blob that they write
-    for old, place in zip(net.layers, places):
+    for old, place in zip(net.layers, places, strict=True):
         with located(place):
             _absorb_padding(old, paddings)
             if old.layer.type == "padding":

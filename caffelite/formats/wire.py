@@ -92,10 +92,10 @@ def read_slim(source: PathLike | bytes, name: str, expected: Kind, evidence: Ite
 
 def _read_bytes(path: PathLike) -> bytes:
     with open_input(path) as file:
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        size = os.fstat(file.fileno()).st_size
         if size > MAX_MESSAGE_BYTES:
             raise CaffeError(f"{path} has {size:,} bytes; Caffe's binary format holds under 2 GiB")
-        return file.read(size or MAX_MESSAGE_BYTES)
+        return file.read(size if os.path.isfile(path) else MAX_MESSAGE_BYTES)
 
 
 def encoded_size(pieces: Iterable[Piece]) -> int:
