@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import time
+from time import perf_counter
 
 from caffelite.errors import CaffeError, require
 from caffelite.log import log as logger
@@ -84,11 +84,11 @@ class Timer:
 
     def start(self) -> None:
         if self._started is None:
-            self._started = time.perf_counter()
+            self._started = perf_counter()
 
     def stop(self) -> None:
         if self._started is not None:
-            self._seconds, self._started = time.perf_counter() - self._started, None
+            self._seconds, self._started = perf_counter() - self._started, None
 
     @property
     def ms(self) -> float:

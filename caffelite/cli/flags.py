@@ -22,6 +22,10 @@ def is_flag(word: str) -> bool:
     return re.match(r"--?[A-Za-z]", word) is not None
 
 
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
 def _key(flag: str) -> str:
     return flag.lstrip("-").replace("-", "_")
 
