@@ -27,7 +27,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         yield Path(path)  # a pipe or a device is written to, never replaced
         return
     target = Path(os.path.realpath(path))
-    if Path.cwd().is_relative_to(target):
+    if target.is_dir() and Path.cwd().is_relative_to(target):
         raise CaffeError(f'cannot write "{path}": it would replace the working folder; choose a new name')
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

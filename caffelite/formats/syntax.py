@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from caffelite.errors import CaffeError, suggestion
+from caffelite.errors import CaffeError, located, suggestion
 from caffelite.formats.forks import MISSING_SOLVER_FIELDS, missing_layer
 from caffelite.formats.kinds import Kind, identify_text, wrong_kind
 from caffelite.proto import caffe_pb2
 
 MAX_NESTING = 32
+MAX_BACKSLASHES = 100  # in a row; protobuf's time grows with the square of such a run
 UNCLOSED = sys.maxsize
 MAX_QUOTED = 80  # characters of the user's text in a message
 
@@ -102,12 +103,9 @@ def _scan(text: str, source: str) -> tuple[str, list[Block]]:
                 if depth == 0:
                     open_block(token)
                     close_block(token)
-                if "\\" in word and "\\" in _ESCAPE.sub("", word):
-                    raise fault(
-                        token, f"a backslash in {word[:MAX_QUOTED]} starts no escape; in a path write / or \\\\"
-                    )
-                if "\\?" in word:  # the one escape that protobuf knows in C++ but not in Python
-                    word = _ESCAPE.sub(lambda escape: "?" if escape[0] == "\\?" else escape[0], word)
+                if "\\" in word:
+                    with located(f"{source}:{line_at(token.start())}"):
+                        word = _checked_escapes(word)
                 return word if token.lastgroup == "string" else f'"{word[1:-1]}"'
             case "minus":
                 return "-"
@@ -118,6 +116,15 @@ def _scan(text: str, source: str) -> tuple[str, list[Block]]:
         return word
 
     return _TOKEN.sub(visit, text), blocks
+
+
+def _checked_escapes(string: str) -> str:
+    if "\\" in _ESCAPE.sub("", string):
+        raise CaffeError(f"a backslash in {string[:MAX_QUOTED]} starts no escape; in a path write / or \\\\")
+    if "\\" * (MAX_BACKSLASHES + 1) in string:
+        raise CaffeError(f"a string has more than {MAX_BACKSLASHES} backslashes in a row")
+    # Protobuf knows this one escape in C++ but not in Python.
+    return _ESCAPE.sub(lambda escape: "?" if escape[0] == "\\?" else escape[0], string)
 
 
 def _stray_character(character: str, rest_of_line: str) -> str:

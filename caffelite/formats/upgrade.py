@@ -172,7 +172,7 @@ def _add_input_layer(net: NetParameter) -> bool:
             layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
     elif count:
         # Caffe drops inputs that have no shape. OpenCV keeps them, and its users' files count on that.
-        made = {top for other in net.layer for top in other.top if top not in other.bottom}
+        made = {top for other in net.layer for top in set(other.top).difference(other.bottom)}
         layer.top[:] = [name for name in net.input if name not in made]
     net.ClearField("input")
     net.ClearField("input_shape")

@@ -75,6 +75,7 @@ def test_spellings_that_caffe_accepts():
         ('layer {\n name: "a”\n}', 'net:2: a string has no closing "; replace the curly quote ”'),
         ("layer {\n name： 'a' }", "net:2: the character '：' (U+FF1A, fullwidth colon)"),
         (r'layer { data_param { source: "C:\data" } }', "in a path write /"),
+        ("name: '" + "\\" * 1000 + "'", "net:1: a string has more than 100 backslashes"),
         ("// note\nlayer { }", "a comment starts with #"),
         ("layer { " * 1000, "nest more than 32 deep"),
         ("layer { name: 'c' clip_param { min: 0 } }", 'net:1: layer "c" needs clip_param.max'),
