@@ -11,44 +11,49 @@ from typing import TYPE_CHECKING, Any
 from caffelite.version import VERSION
 
 if TYPE_CHECKING:
-    from caffelite import coord_map, draw, io, net_spec, proto
-    from caffelite.blob import Blob, BlobVec
-    from caffelite.classifier import Classifier
-    from caffelite.detector import Detector
-    from caffelite.errors import CaffeError
-    from caffelite.layers import layer_type_list
-    from caffelite.layers.python import Layer
-    from caffelite.net import Net
-    from caffelite.net_spec import NetSpec, layers, params, to_proto
-    from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, SolverParameter
-    from caffelite.runtime import (
-        NCCL,
-        Timer,
-        has_nccl,
-        init_log,
-        log,
-        set_device,
-        set_mode_cpu,
-        set_mode_gpu,
-        set_multiprocess,
-        set_solver_count,
-        set_solver_rank,
-        solver_count,
-        solver_rank,
-    )
-    from caffelite.seeds import set_random_seed
-    from caffelite.solvers import (
-        AdaDeltaSolver,
-        AdaGradSolver,
-        AdamSolver,
-        NesterovSolver,
-        RMSPropSolver,
-        SGDSolver,
-        Solver,
-        get_solver,
-    )
-
-# ruff: noqa: F401
+    from caffelite import coord_map as coord_map
+    from caffelite import draw as draw
+    from caffelite import io as io
+    from caffelite import net_spec as net_spec
+    from caffelite import proto as proto
+    from caffelite.blob import Blob as Blob
+    from caffelite.blob import BlobVec as BlobVec
+    from caffelite.classifier import Classifier as Classifier
+    from caffelite.detector import Detector as Detector
+    from caffelite.errors import CaffeError as CaffeError
+    from caffelite.layers import layer_type_list as layer_type_list
+    from caffelite.layers.python import Layer as Layer
+    from caffelite.net import Net as Net
+    from caffelite.net_spec import NetSpec as NetSpec
+    from caffelite.net_spec import layers as layers
+    from caffelite.net_spec import params as params
+    from caffelite.net_spec import to_proto as to_proto
+    from caffelite.proto.caffe_pb2 import TEST as TEST
+    from caffelite.proto.caffe_pb2 import TRAIN as TRAIN
+    from caffelite.proto.caffe_pb2 import LayerParameter as LayerParameter
+    from caffelite.proto.caffe_pb2 import SolverParameter as SolverParameter
+    from caffelite.runtime import NCCL as NCCL
+    from caffelite.runtime import Timer as Timer
+    from caffelite.runtime import has_nccl as has_nccl
+    from caffelite.runtime import init_log as init_log
+    from caffelite.runtime import log as log
+    from caffelite.runtime import set_device as set_device
+    from caffelite.runtime import set_mode_cpu as set_mode_cpu
+    from caffelite.runtime import set_mode_gpu as set_mode_gpu
+    from caffelite.runtime import set_multiprocess as set_multiprocess
+    from caffelite.runtime import set_solver_count as set_solver_count
+    from caffelite.runtime import set_solver_rank as set_solver_rank
+    from caffelite.runtime import solver_count as solver_count
+    from caffelite.runtime import solver_rank as solver_rank
+    from caffelite.seeds import set_random_seed as set_random_seed
+    from caffelite.solvers import AdaDeltaSolver as AdaDeltaSolver
+    from caffelite.solvers import AdaGradSolver as AdaGradSolver
+    from caffelite.solvers import AdamSolver as AdamSolver
+    from caffelite.solvers import NesterovSolver as NesterovSolver
+    from caffelite.solvers import RMSPropSolver as RMSPropSolver
+    from caffelite.solvers import SGDSolver as SGDSolver
+    from caffelite.solvers import Solver as Solver
+    from caffelite.solvers import get_solver as get_solver
 
 __version__ = VERSION
 

@@ -1,4 +1,6 @@
+import ast
 import importlib
+import inspect
 import io
 import logging
 import os
@@ -42,6 +44,11 @@ def test_every_name_is_listed_and_loads():
     assert {"Net", "Layer", "AdamSolver", "get_solver", "TRAIN", "io", "layers", "NetSpec"} <= set(names)
     assert set(caffe.__all__) <= set(dir(caffe))
     assert not hasattr(caffe, "absent")
+
+
+def test_type_checkers_see_every_name():
+    tree = ast.parse(inspect.getsource(caffelite))
+    assert set(caffe.__all__) <= {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)}
 
 
 def test_submodules_do_not_replace_pycaffes_log_and_layers():

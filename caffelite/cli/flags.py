@@ -52,11 +52,20 @@ def _declared(parser: argparse.ArgumentParser) -> dict[str, tuple[str, argparse.
     return flags | {_key(option): (option, action) for option, action in parser._option_string_actions.items()}
 
 
+class _Help(argparse.HelpFormatter):
+    """Wraps a description's prose to the terminal, and keeps paragraphs with indented lines, such as examples."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        wrap = super()._fill_text
+        paragraphs = text.strip("\n").split("\n\n")
+        return "\n\n".join(part if re.search(r"(?m)^ ", part) else wrap(part, width, indent) for part in paragraphs)
+
+
 class Parser(argparse.ArgumentParser):
     """Reads `-x v`, `--x=v`, `--nox` and `--x=false`, with dashes or underscores, and raises on a bad line."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False, **settings})
+        super().__init__(**{"formatter_class": _Help, "allow_abbrev": False, **settings})
 
     def error(self, message: str) -> NoReturn:
         raise CaffeError(f"{message}{'' if message.endswith(('.', '?')) else '.'} See {self.prog} --help.")
