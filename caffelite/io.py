@@ -116,9 +116,7 @@ def load_image(filename: PathLike | BinaryIO, color: bool = True) -> Array:
 
 def _image(image: ArrayLike) -> Array:
     array = np.asarray(image)
-    _expect(
-        array.dtype.kind in "buif", f"an image holds numbers, not {type(image).__name__}; was the file read?"
-    )
+    _expect(array.dtype.kind in "buif", f"an image holds numbers, not {type(image).__name__}; was the file read?")
     _expect(array.ndim in (2, 3) and array.size, f"an image has shape (height, width, channels), not {array.shape}")
     return array
 
