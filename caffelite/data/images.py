@@ -1,0 +1,193 @@
+"""Images with the pixels that OpenCV gives Caffe: uint8 arrays of (height, width, channels), in BGR order."""
+
+from __future__ import annotations
+
+import io
+import os
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from caffelite.blob import Array
+from caffelite.errors import CaffeError, located, require
+
+MAX_PIXELS = 150_000_000
+FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "JPEG2000", "SUN")
+ENCODINGS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "bmp": "BMP", "tif": "TIFF", "tiff": "TIFF", "webp": "WEBP"}
+ENCODINGS |= dict.fromkeys(("ppm", "pgm", "pnm"), "PPM")
+_SAVE_OPTIONS: dict[str, dict[str, int]] = {
+    "JPEG": {"quality": 95},
+    "PNG": {"compress_level": 1},
+    "WEBP": {"lossless": True},
+}
+# For each EXIF orientation: whether to swap the axes, then the steps through rows and through columns.
+_UPRIGHT = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+_WEIGHT_ONE = 2048  # bilinear weights are fixed-point numbers
+
+
+def read_image(path: str | os.PathLike[str], color: bool | None = True) -> Array:
+    """The image in a file. See `decode_image`."""
+    with located(os.fspath(path)):
+        return decode_image(read_file(path), color)
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise CaffeError(f"the image cannot be read: {error.strerror}") from error
+
+
+def decode_image(data: bytes, color: bool | None = True) -> Array:
+    """An upright image of 3 channels, or of 1 without `color`. With None, it keeps its channels and orientation.
+
+    The array may be read-only.
+    """
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        check_size(image.height, image.width)
+        if color is None:
+            return _as_stored(image)
+        pixels = _as_color(image) if color else _as_gray(image)
+        return _upright(pixels, image)
+    except UnidentifiedImageError:
+        raise CaffeError(f"this is not an image in one of the formats {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise CaffeError(f"the image is too large; the limit is {MAX_PIXELS:,} pixels") from None
+    except (CaffeError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise a dozen types
+        raise CaffeError(f"the image is damaged: {error}") from error
+
+
+def check_size(height: int, width: int) -> None:
+    if not (height > 0 and width > 0 and height * width <= MAX_PIXELS):
+        raise CaffeError(f"an image of {height} x {width} is out of range; it must have 1 to {MAX_PIXELS:,} pixels")
+
+
+def _as_stored(image: Image.Image) -> Array:
+    if image.mode != "P" and Image.getmodebase(image.mode) == "L" and image.mode != "LA":
+        return _as_gray(image)
+    return _packed(image.convert("RGBA"), "BGRA") if image.has_transparency_data else _as_color(image)
+
+
+def _as_color(image: Image.Image) -> Array:
+    if image.mode.startswith("I"):
+        return _as_gray(image).repeat(3, axis=2)
+    if image.mode == "CMYK" and image.format == "JPEG":
+        light = 255 - np.asarray(image).astype(np.uint16)
+        black = light[..., 3:]
+        return (black - ((255 - light[..., 2::-1]) * black >> 8)).astype(np.uint8, order="C")
+    if image.mode != "RGB":
+        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    return _packed(image, "BGR")
+
+
+def _as_gray(image: Image.Image) -> Array:
+    image.draft("L", image.size)  # a JPEG holds its grey values, and can skip the colours
+    if image.mode.startswith("I"):
+        return (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)[..., None]
+    if image.mode in ("1", "L", "LA", "F"):
+        return _packed(image.convert("L"), "L")
+    # libpng does the conversion for OpenCV, and rounds down.
+    weights, half = ((3737, 19234, 9797), 0) if image.format == "PNG" else ((3736, 19234, 9798), 2**14)
+    weighted = _as_color(image) @ np.array(weights, np.int32)
+    return ((weighted + half) >> 15).astype(np.uint8)[..., None]
+
+
+def _packed(image: Image.Image, order: str) -> Array:
+    return np.frombuffer(image.tobytes("raw", order), np.uint8).reshape(image.height, image.width, len(order))
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _upright(pixels: Array, image: Image.Image) -> Array:
+    if (turn := _UPRIGHT.get(_orientation(image))) is None:
+        return pixels
+    swap, row_step, column_step = turn
+    return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step])
+
+
+def resize_bilinear(image: Array, height: int, width: int) -> Array:
+    """A uint8 image at another size, in the fixed-point arithmetic of OpenCV's INTER_LINEAR. It does not antialias."""
+    check_size(height, width)
+    old_height, old_width = image.shape[:2]
+    if (old_height, old_width) == (height, width):
+        return image
+    rows = image.reshape(old_height, -1)
+    above, below, above_weight, below_weight = _row_taps(old_height, height)
+    left, right, left_weight, right_weight = _column_taps(old_width, width, rows.shape[1] // old_width)
+    if old_height > 2 * height:  # most rows are not needed
+        rows = rows[np.concatenate([above, below])]
+        above, below = np.arange(2 * height).reshape(2, height)
+
+    stretched = rows.take(left, axis=1) * left_weight
+    stretched += rows.take(right, axis=1) * right_weight
+    stretched >>= 4
+    total = np.full((height, len(left)), 2, np.int32)
+    for taps, weight in ((above, above_weight), (below, below_weight)):
+        part = stretched[taps]
+        part *= weight
+        part >>= 16
+        total += part
+    total >>= 2
+    return total.astype(np.uint8).reshape(height, width, *image.shape[2:])
+
+
+def _taps(old: int, new: int, clamp: bool) -> tuple[Array, ...]:
+    """For each new pixel on one axis, the old pixels before and after its centre, and their weights."""
+    centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    if clamp:
+        centres = centres.clip(0, old - 1)
+    before = np.floor(centres)
+    fraction = centres - before
+    places = np.array([before, before + 1], np.intp).clip(0, old - 1)
+    return (*places, *np.rint(np.array([1 - fraction, fraction]) * _WEIGHT_ONE).astype(np.int32))
+
+
+@lru_cache(256)
+def _row_taps(old: int, new: int) -> tuple[Array, ...]:
+    above, below, above_weight, below_weight = _taps(old, new, clamp=False)
+    return above, below, above_weight[:, None], below_weight[:, None]
+
+
+@lru_cache(256)
+def _column_taps(old: int, new: int, channels: int) -> tuple[Array, ...]:
+    """Taps into a row in which the channels are interleaved."""
+    left, right, left_weight, right_weight = _taps(old, new, clamp=True)
+    left, right = ((taps[:, None] * channels + np.arange(channels)).ravel() for taps in (left, right))
+    return left, right, left_weight.repeat(channels), right_weight.repeat(channels)
+
+
+def encoding_format(encoding: str) -> str:
+    """Pillow's name for the format of a file extension."""
+    name = encoding.lower().lstrip(".")
+    require(name in ENCODINGS, f'images cannot be encoded as "{encoding}"; choose one of {", ".join(ENCODINGS)}')
+    return ENCODINGS[name]
+
+
+def encode_image(image: Array, encoding: str) -> bytes:
+    """The bytes of a file, of a type such as "png" or "jpg", for an image of 1 or 3 channels."""
+    kind, file = encoding_format(encoding), io.BytesIO()
+    picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image[..., ::-1])
+    picture.save(file, kind, **_SAVE_OPTIONS.get(kind, {}))
+    return file.getvalue()
+
+
+def is_encoded_as(data: bytes, encoding: str, color: bool) -> bool:
+    """Whether a sound image has this format, and needs neither turning nor other channels."""
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    as_wanted = image.mode == ("RGB" if color else "L") and not image.has_transparency_data
+    return as_wanted and image.format == encoding_format(encoding) and _orientation(image) not in _UPRIGHT

@@ -1,0 +1,43 @@
+"""A few threads for decoding images, which Pillow and NumPy do without the GIL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8
+ITEMS_PER_THREAD = 32  # in one round of `stream`
+
+
+class Workers:
+    """The threads start at the first job that needs them, and end when this object is collected."""
+
+    def __init__(self) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._count = min(cores, MAX_THREADS)
+        self._pool = ThreadPoolExecutor(self._count, "caffelite-decode")
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """The results in order, or the error of the earliest item that has one."""
+
+        def run(start: int) -> list[Result]:
+            return [function(item) for item in items[start : start + share]]
+
+        share = max(1, -(-len(items) // self._count))
+        others = [self._pool.submit(run, start) for start in range(share, len(items), share)]
+        results = run(0)
+        for other in others:
+            results += other.result()
+        return results
+
+    def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """`map` for more items than memory holds."""
+        remaining = iter(items)
+        while some := list(islice(remaining, self._count * ITEMS_PER_THREAD)):
+            yield from self.map(function, some)
