@@ -75,23 +75,27 @@ class RawLayout:
 
     def unpack(self, records: Sequence[bytes]) -> tuple[Array, Array] | None:
         """The images and labels, or None unless every record is this head, its pixels and at most a label."""
-        start = len(self._head)
-        end = start + self._size
-        if not self._is_raw or set(map(itemgetter(slice(start)), records)) != {self._head}:
+        count, start = len(records), len(self._head)
+        end, lengths = start + self._size, set(map(len, records))
+        if not self._is_raw or min(lengths) < end or max(lengths) > end + _MAX_TAIL:
             return None
-        tails = list(map(itemgetter(slice(end, end + _MAX_TAIL + 1)), records))
+        if len(lengths) == 1 and end not in lengths:
+            rows = np.frombuffer(b"".join(records), np.uint8).reshape(count, -1)
+            tails = rows[:, end:].view(f"V{rows.shape[1] - end}").ravel().tolist()
+        else:  # larger labels take more bytes
+            rows = np.frombuffer(b"".join(map(itemgetter(slice(end)), records)), np.uint8).reshape(count, -1)
+            tails = list(map(itemgetter(slice(end, None)), records))
         labels = list(map(_tail_label, tails))
-        pixels = b"".join(map(itemgetter(slice(start, end)), records))
-        if None in labels or len(pixels) != len(records) * self._size:
+        if None in labels or rows[:, :start].tobytes() != self._head * count:
             return None
-        return np.frombuffer(pixels, np.uint8).reshape(-1, *self.shape), np.array(labels, np.float32)
+        return rows[:, start:end].reshape(count, *self.shape), np.array(labels, np.float32)
 
 
 @lru_cache(2**15)
-def _tail_label(tail: bytes) -> int | None:
+def _tail_label(tail: bytes) -> float | None:
     try:
         datum = Datum.FromString(tail)
     except DecodeError:
         return None
     only_label = {field.name for field, _ in datum.ListFields()} <= {"label", "encoded"}
-    return datum.label if only_label and not datum.encoded and len(tail) <= _MAX_TAIL else None
+    return float(datum.label) if only_label and not datum.encoded else None

@@ -33,6 +33,7 @@ _UPRIGHT = {
     8: (True, -1, 1),
 }
 _WEIGHT_ONE = 2048  # bilinear weights are fixed-point numbers
+_BAND_VALUES = 2**15  # resized at a time; larger temporaries leave the cache, and cost page faults
 
 
 def read_image(path: str | os.PathLike[str], color: bool | None = True) -> Array:
@@ -127,48 +128,51 @@ def resize_bilinear(image: Array, height: int, width: int) -> Array:
     if (old_height, old_width) == (height, width):
         return image
     rows = image.reshape(old_height, -1)
-    above, below, above_weight, below_weight = _row_taps(old_height, height)
     left, right, left_weight, right_weight = _column_taps(old_width, width, rows.shape[1] // old_width)
-    if old_height > 2 * height:  # most rows are not needed
-        rows = rows[np.concatenate([above, below])]
-        above, below = np.arange(2 * height).reshape(2, height)
+    resized = np.empty((height, len(left)), np.uint8)
+    for band, needed, places, weights in _row_bands(old_height, height, max(1, _BAND_VALUES // len(left))):
+        some = rows[needed]
+        stretched = some.take(left, axis=1) * left_weight
+        stretched += some.take(right, axis=1) * right_weight
+        stretched >>= 4
+        parts = stretched[places]  # the rows above, and the rows below
+        parts *= weights
+        parts >>= 16
+        total = parts[0]
+        total += parts[1]
+        total += 2
+        total >>= 2
+        resized[band] = total
+    return resized.reshape(height, width, *image.shape[2:])
 
-    stretched = rows.take(left, axis=1) * left_weight
-    stretched += rows.take(right, axis=1) * right_weight
-    stretched >>= 4
-    total = np.full((height, len(left)), 2, np.int32)
-    for taps, weight in ((above, above_weight), (below, below_weight)):
-        part = stretched[taps]
-        part *= weight
-        part >>= 16
-        total += part
-    total >>= 2
-    return total.astype(np.uint8).reshape(height, width, *image.shape[2:])
 
-
-def _taps(old: int, new: int, clamp: bool) -> tuple[Array, ...]:
-    """For each new pixel on one axis, the old pixels before and after its centre, and their weights."""
+def _taps(old: int, new: int, clamp: bool) -> tuple[Array, Array]:
+    """The old pixels before and after the centre of each new one on an axis, and their weights: both (2, new)."""
     centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
     if clamp:
         centres = centres.clip(0, old - 1)
     before = np.floor(centres)
     fraction = centres - before
     places = np.array([before, before + 1], np.intp).clip(0, old - 1)
-    return (*places, *np.rint(np.array([1 - fraction, fraction]) * _WEIGHT_ONE).astype(np.int32))
+    return places, np.rint(np.array([1 - fraction, fraction]) * _WEIGHT_ONE).astype(np.int32)
 
 
 @lru_cache(256)
-def _row_taps(old: int, new: int) -> tuple[Array, ...]:
-    above, below, above_weight, below_weight = _taps(old, new, clamp=False)
-    return above, below, above_weight[:, None], below_weight[:, None]
+def _row_bands(old: int, new: int, step: int) -> list[tuple[slice, Array, Array, Array]]:
+    """For each `step` new rows: their slice, the old rows that they need, their taps among those, and the weights."""
+    places, weights = _taps(old, new, clamp=False)
+    bands = []
+    for band in (slice(start, start + step) for start in range(0, new, step)):
+        needed, among_needed = np.unique(places[:, band], return_inverse=True)
+        bands.append((band, needed, among_needed.reshape(2, -1), weights[:, band, None]))
+    return bands
 
 
 @lru_cache(256)
 def _column_taps(old: int, new: int, channels: int) -> tuple[Array, ...]:
     """Taps into a row in which the channels are interleaved."""
-    left, right, left_weight, right_weight = _taps(old, new, clamp=True)
-    left, right = ((taps[:, None] * channels + np.arange(channels)).ravel() for taps in (left, right))
-    return left, right, left_weight.repeat(channels), right_weight.repeat(channels)
+    places, weights = _taps(old, new, clamp=True)
+    return *(places[..., None] * channels + np.arange(channels)).reshape(2, -1), *weights.repeat(channels, axis=1)
 
 
 def encoding_format(encoding: str) -> str:
