@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 MAX_AXES = 32
 MAX_COUNT = 2**31 - 1
 ALIGNMENT = 64
+SLACK = 64  # values after every array, so that kernels may read whole vectors at its end
 
 _clock = itertools.count(1)
 
@@ -38,7 +39,7 @@ def checked_shape(dims: Iterable[int]) -> Shape:
 
 def aligned_zeros(count: int) -> Array:
     """Flat float32 memory on a cache line. Its pages cost nothing until they are touched."""
-    raw = np.zeros(count + ALIGNMENT // 4, np.float32)
+    raw = np.zeros(count + ALIGNMENT // 4 + SLACK, np.float32)
     start = -raw.ctypes.data % ALIGNMENT // 4
     return raw[start : start + count]
 
@@ -51,12 +52,13 @@ class Dependent(Protocol):
 class Mirror:
     """The data or the diff of a blob, and the record of whether it or a private buffer holds the newer values."""
 
-    __slots__ = ("dependents", "memory", "pending", "version")
+    __slots__ = ("dependents", "memory", "pending", "version", "was_held")
 
     def __init__(self) -> None:
         self.memory: Array | None = None
         self.pending: Callable[[Array], None] | None = None  # writes newer values into the array that it is given
         self.version = 0  # when the values last may have changed
+        self.was_held = False
         self.dependents: WeakSet[Dependent] | None = None
 
     def read(self, shape: Shape) -> Array:
@@ -82,10 +84,36 @@ class Mirror:
                 dependent.settle()
         self.version = next(_clock)
 
+    def defer(self, provider: Callable[[Array], None], shape: Shape) -> None:
+        """Newer values exist. Fetch them when asked, or now if someone is looking through a view."""
+        self.pending, self.version = provider, next(_clock)
+        if self.memory is not None and self.held:
+            self.was_held = True
+            self.read(shape)
+
+    def poll(self) -> int:
+        """The version, counting as a change whatever a view may have written since the last poll."""
+        held = self.held
+        if held or self.was_held:
+            self.version, self.was_held = next(_clock), held
+        return self.version
+
+    def clear(self, shape: Shape) -> None:
+        self.defer(_fill_with_zeros, shape)
+
     @property
     def held(self) -> bool:
         """Whether a view is alive outside. Every view, and every slice of one, refers to the memory's base."""
         return self.memory is not None and sys.getrefcount(self.memory.base) > _UNHELD
+
+
+def _fill_with_zeros(array: Array) -> None:
+    array.fill(0)
+
+
+def now() -> int:
+    """A time after every version so far."""
+    return next(_clock)
 
 
 def _unheld_references() -> int:

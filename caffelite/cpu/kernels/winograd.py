@@ -1,0 +1,419 @@
+"""Winograd convolution and its weight gradient, for square kernels at stride 1, channels-last.
+
+A task takes a block of tiles through all three stages in its own scratch memory: transform the inputs to
+[point][tile][channel], multiply by the weights [group][point][panels] once for each point, and transform back.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from caffelite.blob import Shape, aligned_zeros
+from caffelite.cpu import dsl, target
+from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, least, loop, select, spans
+from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.gemm import PANELS_IN_CACHE, add_transposed, depth_parts, even_size, offsets, product_cycles
+from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.tiles import NO_EPILOGUE, Tiles, multiply_tiles, packed_at
+from caffelite.cpu.kernels.toom_cook import Scheme, transform, transforms
+from caffelite.cpu.ops import Call
+from caffelite.cpu.plan import Plan
+from caffelite.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, ceil_div, round_up, staggered, task_count
+from caffelite.cpu.tensor import Tensor, channels_last
+
+SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(2, 5), Scheme(4, 5))
+
+
+class Image(NamedTuple):
+    """A tensor, and the zeros that stand for pixels outside it."""
+
+    values: Floats
+    image_pitch: Int
+    row_pitch: Int
+    pixel_pitch: Int
+    height: Int
+    width: Int
+    pad_y: Int
+    pad_x: Int
+    zeros: Floats
+
+    @staticmethod
+    def of(tensor: Tensor, pad: Shape) -> Image:
+        image, _, row, pixel = tensor.strides
+        return Image(tensor, image, row, pixel, *tensor.shape[2:], *pad, aligned_zeros(tensor.shape[1]))  # type: ignore[call-arg]
+
+
+class Grid(NamedTuple):
+    down: Int
+    across: Int
+    tiles: Int
+
+    @staticmethod
+    def of(shape: Shape, scheme: Scheme) -> Grid:
+        down, across = (ceil_div(size, scheme.outputs) for size in shape[2:])
+        return Grid(down, across, shape[0] * down * across)
+
+    def corner(self, tile: Value, scheme: Scheme) -> tuple[Value, Value, Value]:
+        line, x = divmod(tile, self.across)
+        image, y = divmod(line, self.down)
+        return image, y * scheme.outputs, x * scheme.outputs
+
+
+def _transform_tile(
+    image: Image,
+    corner: tuple[Value, Value, Value],
+    matrix: Any,
+    channels: tuple[Value, Value],
+    cell: Any,
+    point_pitch: Value,
+) -> None:
+    """Transform a range of channels of one tile. `cell(channel)` is where the first point's vector goes."""
+    (side, size), (index, top, left), (first, count) = matrix.shape, corner, channels
+    pixels, start = dsl.local_array(size * size, dsl.I64), image.values + index * image.image_pitch + first
+    for i in loop(size):
+        y = top + i - image.pad_y
+        for j in range(size):
+            x = left + j - image.pad_x
+            inside = (y >= 0) & (y < image.height) & (x >= 0) & (x < image.width)
+            pixels[i * size + j] = select(
+                inside, start + y * image.row_pitch + x * image.pixel_pitch, image.zeros
+            ).address
+    for channel in loop(0, count, LANES):
+        base = cell(channel)
+        transform(
+            matrix,
+            lambda i, j: (pixels[j + i * size].pointer() + channel).load(),  # noqa: B023
+            lambda i, j, vector: (base + (i * side + j) * point_pitch).store(vector),  # noqa: B023
+        )
+
+
+class WeightTransform(NamedTuple):
+    weights: Floats
+    strides: Ints  # group, output, channel, row, column
+    outputs: Int
+    channels: Int
+    target: Floats
+    point_pitch: Int
+    units: Int
+    tasks: Int
+
+
+@kernel(WeightTransform)
+def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, scheme: Scheme) -> None:
+    group_step, output_step, channel_step, row_step, column_step = (job.strides[axis] for axis in range(5))
+    panels, chunks = (job.outputs + (PANEL - 1)) // PANEL, (job.channels + (LINE - 1)) // LINE
+    for unit in loop(*dsl.share(job.units, job.tasks, task)):
+        rest, chunk = divmod(unit, chunks)
+        group, panel = divmod(rest, panels)
+        points = job.target + group * scheme.area * job.point_pitch
+        for channel in loop(chunk * LINE, least(job.channels, (chunk + 1) * LINE)):
+            for output in loop(panel * PANEL, least(job.outputs, (panel + 1) * PANEL), LANES):
+                lanes = [least(output + lane, job.outputs - 1) * output_step for lane in range(LANES)]
+                taps = job.weights + group * group_step + channel * channel_step
+                cell = packed_at(points, job.channels, job.outputs, channel, output)
+                transform(
+                    transforms(scheme).weights,
+                    lambda i, j: (taps + i * row_step + j * column_step).gather(lanes),  # noqa: B023
+                    lambda i, j, vector: (cell + (i * scheme.side + j) * job.point_pitch).store(vector),  # noqa: B023
+                )
+
+
+def _transformed_weights(plan: Plan, weights: Tensor, scheme: Scheme) -> Tensor:
+    groups, outputs, channels = weights.shape[:3]
+    result = Tensor.empty((groups, scheme.area, staggered(channels * round_up(outputs, LANES))))
+
+    def lower(outlet: Outlet) -> list[Call]:
+        units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, LINE)
+        tasks = min(units, task_count(result.size))
+        job = WeightTransform(weights, list(weights.strides), outputs, channels, result, result.shape[2], units, tasks)
+        return [Call(transform_weights.address(scheme), job, tasks)]
+
+    plan.native(lower, [weights], [result])
+    return result
+
+
+class Stage(NamedTuple):
+    """An area of scratch memory, [point][row][pitch]."""
+
+    start: Int
+    point_pitch: Int
+    pitch: Int
+
+    @staticmethod
+    def of(start: int, rows: int, columns: int) -> Stage:
+        return Stage(start, staggered(rows * staggered(columns)), staggered(columns))
+
+    def end(self, scheme: Scheme) -> int:
+        return self.start + scheme.area * self.point_pitch
+
+
+class Convolution(NamedTuple):
+    x: Image
+    grid: Grid
+    height: Int
+    width: Int
+    weights: Floats
+    point_pitch: Int
+    groups: Int
+    channels: Int
+    outputs: Int
+    tile_parts: Int
+    output_parts: Int
+    block_tiles: Int
+    block_outputs: Int
+    inputs: Stage
+    sums: Stage
+    pixels_start: Int
+    tile_offsets: Ints
+    counting: Ints
+    multiply: Int
+    epilogue: Epilogue
+
+
+@kernel(Convolution)
+def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Scheme) -> None:
+    rest, output_part = divmod(task, job.output_parts)
+    tile_part, group = divmod(rest, job.groups)
+    start, end = dsl.share(job.grid.tiles, job.tile_parts, tile_part)
+    first_output, end_output = (
+        p * PANEL for p in dsl.share((job.outputs + (PANEL - 1)) // PANEL, job.output_parts, output_part)
+    )
+    inputs, sums, pixels = scratch + job.inputs.start, scratch + job.sums.start, scratch + job.pixels_start
+    weights, side = job.weights + group * scheme.area * job.point_pitch, scheme.outputs
+
+    def finish(tile: Value, source: Pointer, column: Value, columns: Value) -> None:
+        image, top, left = job.grid.corner(tile, scheme)
+        corner = (image * job.height + top) * job.width + left
+        height, width = least(job.height - top, side), least(job.width - left, side)
+        for output in loop(0, columns, LANES):
+            with dsl.when((output % LINE).equals(0)):
+                for y in loop(height):
+                    job.epilogue.prefetch(corner + y * job.width + side, side, column + output, 1)
+            transform(
+                transforms(scheme).outputs,
+                lambda i, j: (source + (j + i * scheme.side) * job.sums.point_pitch + output).load(),  # noqa: B023
+                lambda i, j, vector: (pixels + (i * side + j) * job.sums.pitch + output).store(vector),  # noqa: B023
+            )
+        for y in loop(height):
+            row = pixels + y * side * job.sums.pitch
+            job.epilogue.deliver(Block(corner + y * job.width, width, column, columns, tile_part, row, job.sums.pitch))
+
+    for first, tiles in spans(end, job.block_tiles, start):
+        for tile in loop(tiles):
+            corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
+            channels = (group * job.channels, job.channels)
+            _transform_tile(job.x, corner, transforms(scheme).inputs, channels, row.__add__, job.inputs.point_pitch)
+        for output, outputs in spans(least(end_output, job.outputs), job.block_outputs, first_output):
+            for point in loop(scheme.area):
+                product = Tiles(
+                    a=inputs + point * job.inputs.point_pitch,
+                    row_offsets=job.tile_offsets,
+                    rows=tiles,
+                    depth_offsets=job.counting,
+                    depth=job.channels,
+                    b=weights + point * job.point_pitch + output * job.channels,
+                    b_depth=job.channels,
+                    b_start=0,
+                    b_next=job.point_pitch,
+                    columns=outputs,
+                    c=sums + point * job.sums.point_pitch,
+                    c_pitch=job.sums.pitch,
+                    accumulate=0,
+                    epilogue=NO_EPILOGUE,
+                    row=0,
+                    column=0,
+                    slot=0,
+                )
+                dsl.call(job.multiply, dsl.write_record(product))
+            for tile in loop(tiles):
+                finish(first + tile, sums + tile * job.sums.pitch, group * job.outputs + output, outputs)
+
+
+def transform_cycles(scheme: Scheme, tiles: int, channels: int) -> float:
+    return tiles * scheme.area * (1.5 + ceil_div(channels, LANES) * (2 + scheme.side / 3))
+
+
+def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, scheme: Scheme) -> Tensor:
+    """`weights` is any view of [groups, outputs, channels, r, r], and `shape` is the result's."""
+    groups, outputs, channels = weights.shape[:3]
+    x, result, grid = plan.channels_last(x), Tensor.empty(shape, channels_last(4)), Grid.of(shape, scheme)
+    points = plan.derived(scheme, [weights], lambda plan: _transformed_weights(plan, weights, scheme))
+
+    def lower(outlet: Outlet) -> list[Call]:
+        block_outputs = even_size(outputs, min(128, PANELS_IN_CACHE // channels), PANEL)
+        # Weights that come from main memory need more tiles to hide behind than those that stay in cache.
+        least_tiles = 24 if points.size < 8 * LEVEL2 else 54
+        most_tiles = max(least_tiles, min(96, LEVEL2 // 2 // (scheme.area * (channels + block_outputs))))
+        wanted = task_count(product_cycles(groups * scheme.area, grid.tiles, channels, outputs))
+        tile_parts = max(1, min(ceil_div(wanted, groups), grid.tiles // least_tiles))
+        if tile_parts > target.threads:
+            tile_parts -= tile_parts % target.threads
+        output_parts = 1
+        if tile_parts * groups % min(wanted, target.threads):
+            output_parts = min(ceil_div(target.threads, tile_parts * groups), ceil_div(outputs, PANEL))
+        block_tiles = even_size(ceil_div(grid.tiles, tile_parts), most_tiles + TILE_ROWS)
+        inputs = Stage.of(0, block_tiles, channels)
+        sums = Stage.of(inputs.end(scheme), block_tiles + 2, block_outputs)
+        job = Convolution(
+            x=Image.of(x, pad),
+            grid=grid,
+            height=shape[2],
+            width=shape[3],
+            weights=points,
+            point_pitch=points.shape[2],
+            groups=groups,
+            channels=channels,
+            outputs=outputs,
+            tile_parts=tile_parts,
+            output_parts=output_parts,
+            block_tiles=block_tiles,
+            block_outputs=block_outputs,
+            inputs=inputs,
+            sums=sums,
+            pixels_start=sums.end(scheme) + TILE_ROWS * sums.pitch,
+            tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
+            counting=offsets((channels,), (1,)),
+            multiply=multiply_tiles.address(),
+            epilogue=outlet.epilogue(tile_parts),
+        )
+        scratch = job.pixels_start + scheme.outputs**2 * sums.pitch
+        return [Call(convolve_tiles.address(scheme), job, tile_parts * groups * output_parts, scratch)]
+
+    plan.native(lower, [x, points], [result], (1,))
+    return result
+
+
+class WeightGradient(NamedTuple):
+    x: Image
+    dy: Image
+    grid: Grid
+    groups: Int
+    channels: Int
+    outputs: Int
+    tile_parts: Int
+    block_tiles: Int
+    block_channels: Int
+    block_outputs: Int
+    inputs: Stage
+    panels: Stage
+    sums: Stage
+    partials: Floats  # [tile part][channel][tap][group][outputs in whole vectors]
+    tile_offsets: Ints
+    counting: Ints
+    multiply: Int
+
+
+@kernel(WeightGradient)
+def correlate_tiles(job: WeightGradient, task: Value, scratch: Pointer, scheme: Scheme) -> None:
+    """The forward formula read the other way:  dw = G^T [sum over tiles of (B^T x B) * (A dy A^T)] G."""
+    rest, output_block = divmod(task, (job.outputs + job.block_outputs - 1) // job.block_outputs)
+    rest, channel_block = divmod(rest, (job.channels + job.block_channels - 1) // job.block_channels)
+    tile_part, group = divmod(rest, job.groups)
+    start, end = dsl.share(job.grid.tiles, job.tile_parts, tile_part)
+    channel, output = channel_block * job.block_channels, output_block * job.block_outputs
+    channels, outputs = (
+        least(job.channels - channel, job.block_channels),
+        least(job.outputs - output, job.block_outputs),
+    )
+    inputs, panels, sums = (scratch + stage.start for stage in (job.inputs, job.panels, job.sums))
+    matrices = transforms(scheme)
+    for first, tiles in spans(end, job.block_tiles, start):
+        for tile in loop(tiles):
+            corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
+            _transform_tile(
+                job.x,
+                corner,
+                matrices.inputs,
+                (group * job.channels + channel, channels),
+                row.__add__,
+                job.inputs.point_pitch,
+            )
+            _transform_tile(
+                job.dy,
+                corner,
+                matrices.outputs.T,
+                (group * job.outputs + output, outputs),
+                lambda column: packed_at(panels, tiles, outputs, tile, column),  # noqa: B023
+                job.panels.point_pitch,
+            )
+        for point in loop(scheme.area):
+            product = Tiles(
+                a=inputs + point * job.inputs.point_pitch,
+                row_offsets=job.counting,
+                rows=channels,
+                depth_offsets=job.tile_offsets,
+                depth=tiles,
+                b=panels + point * job.panels.point_pitch,
+                b_depth=tiles,
+                b_start=0,
+                b_next=job.panels.point_pitch,
+                columns=outputs,
+                c=sums + point * job.sums.point_pitch,
+                c_pitch=job.sums.pitch,
+                accumulate=first - start,
+                epilogue=NO_EPILOGUE,
+                row=0,
+                column=0,
+                slot=0,
+            )
+            dsl.call(job.multiply, dsl.write_record(product))
+    group_pitch = (job.outputs + (LANES - 1)) & -LANES
+    tap_pitch = job.groups * group_pitch
+    for row in loop(channels):
+        taps = (
+            job.partials
+            + (tile_part * job.channels + channel + row) * scheme.kernel**2 * tap_pitch
+            + group * group_pitch
+        )
+        for column in loop(0, outputs, LANES):
+            source, cell = sums + row * job.sums.pitch + column, taps + output + column
+            transform(
+                matrices.weights.T,
+                lambda i, j: (source + (j + i * scheme.side) * job.sums.point_pitch).load(),  # noqa: B023
+                lambda i, j, vector: (cell + (i * scheme.kernel + j) * tap_pitch).store(vector),  # noqa: B023
+            )
+
+
+def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, groups: int, pad: Shape, scheme: Scheme) -> Tensor:
+    x, dy, grid = plan.channels_last(x), plan.channels_last(dy), Grid.of(dy.shape, scheme)
+    channels, outputs, taps = x.shape[1] // groups, dy.shape[1] // groups, scheme.kernel**2
+    block_channels, block_outputs = even_size(channels, 128, LANES), even_size(outputs, 128, PANEL)
+    blocks = groups * ceil_div(channels, block_channels) * ceil_div(outputs, block_outputs)
+    parts = depth_parts(product_cycles(groups * scheme.area, channels, grid.tiles, outputs), blocks, 4 * grid.tiles)
+    partials = Tensor.empty((parts, channels * taps, groups * round_up(outputs, LANES)))
+
+    def lower(outlet: Outlet) -> list[Call]:
+        block_tiles = even_size(ceil_div(grid.tiles, parts), 96)
+        inputs = Stage.of(0, block_tiles, block_channels)
+        panels = Stage.of(inputs.end(scheme), block_tiles, block_outputs)
+        sums = Stage.of(panels.end(scheme), block_channels + 4, block_outputs)
+        job = WeightGradient(
+            x=Image.of(x, pad),
+            dy=Image.of(dy, (0, 0)),
+            grid=grid,
+            groups=groups,
+            channels=channels,
+            outputs=outputs,
+            tile_parts=parts,
+            block_tiles=block_tiles,
+            block_channels=block_channels,
+            block_outputs=block_outputs,
+            inputs=inputs,
+            panels=panels,
+            sums=sums,
+            partials=partials,
+            tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
+            counting=offsets((block_channels,), (1,)),
+            multiply=multiply_tiles.address(),
+        )
+        return [Call(correlate_tiles.address(scheme), job, parts * blocks, sums.end(scheme))]
+
+    plan.native(lower, [x, dy], [partials])
+    result = Tensor.empty((groups * outputs, channels, scheme.kernel, scheme.kernel))
+    by_output = partials.transpose(0, 2, 1)
+    if groups == 1 or outputs % LANES == 0:
+        return add_transposed(plan, by_output.narrow(1, 0, groups * outputs), result)
+    for group in range(groups):
+        own = by_output.narrow(1, group * round_up(outputs, LANES), outputs)
+        add_transposed(plan, own, result.narrow(0, group * outputs, outputs))
+    return result

@@ -1,0 +1,28 @@
+"""The product of two matrices in any layout, by whichever kernel moves the least memory."""
+
+from __future__ import annotations
+
+from caffelite.cpu.kernels.dots import multiply_few
+from caffelite.cpu.kernels.gemm import MOST_KEPT_ROWS, Matrices, add_transposed, multiply, multiply_transposed
+from caffelite.cpu.plan import Plan
+from caffelite.cpu.target import LANES
+from caffelite.cpu.tensor import Tensor
+
+
+def matmul(plan: Plan, a: Tensor, b: Tensor) -> Tensor:
+    """[rows, depth] times [depth, columns], as a new contiguous tensor. Pass `.T` views freely."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    assert b.shape[0] == depth
+    result = Tensor.empty((rows, columns))
+    if not (a.size and b.size):
+        plan.assign(result, 0)
+    elif b.strides[0] == 1 and rows < min(LANES, 12):
+        multiply_few(plan, plan.contiguous(a), b, result)
+    elif b.strides[0] == 1 and rows < columns:  # the larger operand needs no packing when it is on the left
+        partials = multiply_transposed(plan, Matrices.single(b.T), Matrices.single(a.T), streamed=False)
+        add_transposed(plan, partials.transpose(0, 2, 1), result)
+    else:
+        if a.strides[1] != 1 and columns >= 256:  # one small copy spares each tile a cache line for every step
+            a = plan.contiguous(a)
+        multiply(plan, Matrices.single(a), Matrices.single(b), result, (1,), streamed=rows <= MOST_KEPT_ROWS)
+    return result
