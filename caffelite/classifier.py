@@ -49,7 +49,7 @@ class ImageNetwork(Net):
         name = self.inputs[0]
         prepared = (self.transformer.preprocess(name, image) for image in images)
         while batch := list(itertools.islice(prepared, self.blobs[name].num)):
-            yield from self.forward_all(**{name: np.stack(batch)})[self.outputs[0]]
+            yield from self.forward_all(None, **{name: np.stack(batch)})[self.outputs[0]]
 
 
 class Classifier(ImageNetwork):

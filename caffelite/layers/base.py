@@ -42,11 +42,11 @@ class BaseLayer:
         self.name, self.type, self.phase = message.name, message.type, message.phase
         self.blobs = BlobVec()
 
-    def add_parameter(self, shape: Sequence[int], filler: FillerParameter | None = None) -> None:
+    def add_parameter(self, shape: Sequence[int], filler: FillerParameter | None = None, default: float = 0) -> None:
         """Append a blob. Its filler runs when the values are first needed, so loading weights skips it."""
         blob = Blob(checked_shape(shape))
         spelled_out = filler is not None and filler.ByteSize() > 0
-        blob.values.pending = Filler(filler or FillerParameter(), blob.shape, spelled_out)
+        blob.values.pending = Filler(filler or FillerParameter(value=default), blob.shape, spelled_out)
         self.blobs.append(blob)
 
     def differentiable(self, bottom: int) -> bool:

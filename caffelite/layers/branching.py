@@ -1,0 +1,108 @@
+"""Layers where paths through the net part and meet."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from caffelite.blob import Shape
+from caffelite.cpu import Expr, Plan, Tensor, maximum, where
+from caffelite.errors import require
+from caffelite.layers.base import MANY, canonical_axis, register
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.proto.caffe_pb2 import EltwiseParameter, LayerParameter
+
+
+def _combined(plan: Plan, terms: Iterable[Expr], combine: Callable[[Expr, Expr], Expr] = operator.add) -> Tensor:
+    """Term by term, so that each joins the pass that makes it."""
+    total, *rest = terms
+    for term in rest:
+        total = plan.compute(combine(total, term))
+    return total if isinstance(total, Tensor) else plan.compute(total)
+
+
+def join(plan: Plan, parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    whole = Tensor.empty(shape, max(parts, key=lambda part: part.size).order)
+    for place, part in zip(cut(whole, axis, [part.shape[axis] for part in parts]), parts):
+        plan.assign_part(place, part)
+    return whole
+
+
+def cut(whole: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    return [whole.narrow(axis, start, length) for start, length in zip(itertools.accumulate([0, *lengths]), lengths)]
+
+
+@register("Split")
+class Split(PlannedLayer):
+    top_count = (1, MANY)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        return bottoms * len(self.message.top)
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        return node.bottoms * len(node.top_shapes)
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return [_combined(plan, reversed(diffs))]
+
+
+@register("Concat")
+class Concat(PlannedLayer):
+    bottom_count = (1, MANY)
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.concat_param
+        require(not (settings.HasField("axis") and settings.HasField("concat_dim")), "give either axis or concat_dim")
+        self.axis = settings.concat_dim if settings.HasField("concat_dim") else settings.axis
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        axis = canonical_axis(self.axis, bottoms[0])
+        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in bottoms}
+        require(len(others) == 1, f"the bottoms may differ only along axis {axis}, but they are {bottoms}")
+        return [(*bottoms[0][:axis], sum(shape[axis] for shape in bottoms), *bottoms[0][axis + 1 :])]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        return [join(plan, node.bottoms, self.axis)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return cut(diffs[0], self.axis, [bottom.shape[self.axis] for bottom in node.bottoms])
+
+
+@register("Eltwise")
+class Eltwise(PlannedLayer):
+    """The weighted sum, the product or the maximum of its bottoms."""
+
+    bottom_count = (2, MANY)
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings, count = message.eltwise_param, len(message.bottom)
+        self.operation, self.coefficients = settings.operation, list(settings.coeff) or [1.0] * count
+        require(len(self.coefficients) == count, f"there are {len(settings.coeff)} coefficients for {count} bottoms")
+        require(not settings.coeff or self.operation != EltwiseParameter.PROD, "a product takes no coefficients")
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(len(set(bottoms)) == 1, f"the bottoms must have one shape, not {bottoms}")
+        return bottoms[:1]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        if self.operation == EltwiseParameter.SUM:
+            return [_combined(plan, (x if c == 1 else x * c for x, c in zip(node.bottoms, self.coefficients)))]
+        return [_combined(plan, node.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        xs, (y,), (dy,) = node.bottoms, node.tops, diffs
+        if self.operation == EltwiseParameter.SUM:
+            return [dy if c == 1 else plan.compute(dy * c) for c in self.coefficients]
+        if self.operation == EltwiseParameter.PROD:
+            return [_combined(plan, [dy, *xs[:i], *xs[i + 1 :]], operator.mul) for i in range(len(xs))]
+        gradients: dict[int, Tensor] = {}
+        for i in (1, 0, *range(2, len(xs))):  # the order in which Caffe breaks ties
+            gradients[i], dy = (plan.compute(where(xs[i].equals(y), *shares)) for shares in ((dy, 0), (0, dy)))
+        return [gradients[i] for i in range(len(xs))]

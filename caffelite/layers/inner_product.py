@@ -1,0 +1,54 @@
+"""The fully connected layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from caffelite.blob import Shape
+from caffelite.cpu import Plan, Tensor, matmul
+from caffelite.errors import require
+from caffelite.layers.base import canonical_axis, register
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+
+@register("InnerProduct")
+class InnerProduct(PlannedLayer):
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.settings = message.inner_product_param
+        self.outputs, self.transposed = self.settings.num_output, self.settings.transpose
+        require(self.outputs > 0, "inner_product_param needs a num_output above 0")
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        self.inputs = math.prod(bottoms[0][canonical_axis(self.settings.axis, bottoms[0]) :])
+        shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        self.add_parameter(shape, self.settings.weight_filler)
+        if self.settings.bias_term:
+            self.add_parameter([self.outputs], self.settings.bias_filler)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        axis = canonical_axis(self.settings.axis, bottoms[0])
+        inputs = math.prod(bottoms[0][axis:])
+        require(
+            inputs == self.inputs,
+            f"the bottom {bottoms[0]} has {inputs} values a sample, but the weights take {self.inputs}",
+        )
+        return [(*bottoms[0][:axis], self.outputs)]
+
+    def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
+        return 2 * math.prod(tops[0]) * self.inputs
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        (shape,), (weights, *bias) = node.top_shapes, node.params
+        x = node.saved = plan.reshape(node.bottoms[0], (math.prod(shape[:-1]), self.inputs))
+        y = matmul(plan, x, weights if self.transposed else weights.T)
+        return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, shape)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        x, weights = node.saved, node.params[0]
+        dy = plan.reshape(diffs[0], (x.shape[0], self.outputs))
+        bias_gradient = plan.channel_sum(dy)
+        dx = plan.reshape(matmul(plan, dy, weights.T if self.transposed else weights), node.bottoms[0].shape)
+        return [dx, matmul(plan, x.T, dy) if self.transposed else matmul(plan, dy.T, x), bias_gradient]

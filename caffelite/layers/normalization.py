@@ -1,0 +1,110 @@
+"""Layers that divide by a statistic of their input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from caffelite.blob import Shape
+from caffelite.cpu import Plan, Tensor, Window, channel_window_sum, power, sqrt, sum_pool, where
+from caffelite.errors import require
+from caffelite.layers.base import register
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.proto.caffe_pb2 import TEST, LayerParameter, LRNParameter
+
+
+@register("LRN")
+class LRN(PlannedLayer):
+    """Divides each value by a power of the mean square around it, over neighbouring channels or pixels."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.lrn_param
+        self.size, self.alpha, self.beta = settings.local_size, settings.alpha, settings.beta
+        require(self.size % 2 == 1, f"local_size is {self.size}; it must be odd")
+        self.across_channels = settings.norm_region == LRNParameter.ACROSS_CHANNELS
+        self.k = settings.k if self.across_channels else 1.0  # Caffe ignores k within a channel
+        self.weight = self.alpha / self.size ** (1 if self.across_channels else 2)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(
+            len(bottoms[0]) == 4, f"the bottom must have 4 axes (images, channels, height, width), not {bottoms[0]}"
+        )
+        return bottoms
+
+    def _local_sum(self, plan: Plan, x: Tensor, squares: bool) -> Tensor:
+        if self.across_channels:
+            return channel_window_sum(plan, x, self.size, squares)
+        radii = tuple(min(self.size // 2, length) for length in x.shape[2:])
+        window = Window(tuple(2 * radius + 1 for radius in radii), (1, 1), radii, (1, 1))
+        return sum_pool(plan, plan.compute(x * x) if squares else x, window, x.shape[2:])
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x = plan.channels_last(node.bottoms[0])
+        base = plan.compute(self._local_sum(plan, x, squares=True) * self.weight + self.k)
+        factor = plan.compute(power(base, -self.beta))
+        node.saved = x, base, factor
+        return [plan.compute(x * factor)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        x, base, factor = node.saved
+        direct = plan.compute(factor * diffs[0])
+        through_neighbours = self._local_sum(plan, plan.compute(direct * x / base), squares=False)
+        return [plan.compute(direct - 2 * self.weight * self.beta * x * through_neighbours)]
+
+
+@register("BatchNorm")
+class BatchNorm(PlannedLayer):
+    """Standardises each channel. The blobs are decayed sums of means and of variances, and those sums' weight."""
+
+    learns = False
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.batch_norm_param
+        self.eps, self.decay = settings.eps, settings.moving_average_fraction
+        self.uses_stored = settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
+        self.repeatable = self.uses_stored
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        self.channels = (*bottoms[0], 1, 1)[1]
+        for size in (self.channels, self.channels, 1):
+            self.add_parameter([size])
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require((*bottoms[0], 1, 1)[1] == self.channels, f"the bottom {bottoms[0]} must have {self.channels} channels")
+        return bottoms
+
+    def before_forward(self) -> None:
+        if not self.uses_stored:
+            for blob in self.blobs:
+                blob.values.touch()
+
+    def _by_channel(self, plan: Plan, tensor: Tensor) -> Tensor:
+        return plan.channels_last(tensor) if tensor.ndim > 1 else plan.reshape(tensor, (tensor.size, 1))
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x, (means, variances, weight) = self._by_channel(plan, node.bottoms[0]), node.params
+        if self.uses_stored:
+            share = where(weight.equals(0), 0, 1 / weight)
+            mean = plan.derived("mean", node.params, lambda plan: plan.compute(means * share))
+            factor = plan.derived(
+                self.eps, node.params, lambda plan: plan.compute(1 / sqrt(variances * share + self.eps))
+            )
+        else:
+            mean, variance = plan.channel_moments(x)
+            factor, count = plan.compute(1 / sqrt(variance + self.eps)), x.size // max(self.channels, 1)
+            plan.assign(means, means * self.decay + mean)
+            plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
+            plan.assign(weight, weight * self.decay + 1)
+        y = plan.compute((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
+        node.saved = y, factor.along(1, x.ndim)
+        return [plan.reshape(y, node.top_shapes[0])]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        (y, factor), dy = node.saved, self._by_channel(plan, diffs[0])
+        if self.uses_stored:
+            return [plan.reshape(plan.compute(dy * factor), node.top_shapes[0])]
+        share = 1 / max(math.prod(y.shape[:1] + y.shape[2:]), 1)
+        total, along_y = (plan.channel_sum(terms).along(1, y.ndim) for terms in (dy, dy * y))
+        return [plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), node.top_shapes[0])]

@@ -1,0 +1,104 @@
+"""The contract of layers that describe their work to a plan, once for each input size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from caffelite.blob import Shape
+from caffelite.cpu import Expr, Plan, Tensor
+from caffelite.layers.base import BaseLayer
+from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.seeds import new_seed
+
+Gradients = Sequence[Tensor | None]
+
+
+@dataclass
+class Node:
+    """A layer's tensors at one input size. `saved` is whatever else `forward` leaves for `backward`."""
+
+    bottoms: list[Tensor]
+    params: list[Tensor]
+    top_shapes: list[Shape]
+    tops: Sequence[Tensor] = field(default_factory=list)
+    saved: Any = None
+
+
+class PlannedLayer(BaseLayer):
+    """Tensors are never overwritten, so a layer need not know whether it runs in place, or what is fused or kept."""
+
+    repeatable = True  # a second forward pass on the same input changes nothing, so values may be derived again
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        """Add the parameters, given the first shapes."""
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        """The tops' shapes. Refuse here every shape that `forward` cannot take: kernels check nothing."""
+        return [bottoms[0]]
+
+    def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
+        """Floating-point operations of a forward pass by the direct method, for layers that products dominate."""
+        return 0
+
+    def before_forward(self) -> None:
+        """Runs before each pass, but not when values of the last pass are derived again."""
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        """Record the work and return the tops, which may be views of the bottoms."""
+        raise NotImplementedError
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        """Record every gradient and return them, the bottoms' and then the parameters'. Unwanted ones cost nothing.
+
+        None, or a list that ends early, means that there is no gradient. Record a parameter's gradient after the last
+        read of that parameter, so that the update can run in the same pass.
+        """
+        return []
+
+
+class Pointwise(PlannedLayer):
+    """A function of each value alone, given by its two formulas."""
+
+    def value(self, x: Tensor) -> Expr:
+        raise NotImplementedError
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        """Prefer `y` to `x` where either would do: the next layer keeps it anyway."""
+        raise NotImplementedError
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        return [plan.compute(self.value(node.bottoms[0]))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return [plan.compute(self.gradient(node.bottoms[0], node.tops[0], diffs[0]), node.tops[0].order)]
+
+
+class Stochastic(PlannedLayer):
+    """A layer whose random numbers are `uniform(tensor, self.key)`. The key follows from the seed and the pass."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.seed, self.passes, self.rank = new_seed(), 0, 0
+        self.key = Tensor.of([0, 0])
+        self._key_bits = self.key.array().view(np.uint64)
+
+    def before_forward(self) -> None:
+        state = self.seed + (self.passes + (self.rank << 40)) * 0x9E3779B97F4A7C15
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64
+            state %= 2**64
+            state = (state ^ state >> shift) * factor
+        self._key_bits[0] = state
+        self.passes += 1
+
+    def get_state(self) -> Any:
+        return [self.seed, self.passes]
+
+    def set_state(self, state: Any) -> None:
+        self.seed, self.passes = map(int, state)
+
+    def set_rank(self, rank: int, count: int) -> None:
+        self.rank = rank

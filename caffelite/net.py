@@ -1,0 +1,345 @@
+"""`Net`, with pycaffe's interface."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffelite.blob import Array, Blob, BlobVec
+from caffelite.errors import CaffeError, located, require, suggestion
+from caffelite.formats.blobs import blob_to_array
+from caffelite.formats.prototxt import NetFile, net_from_message, read_net
+from caffelite.formats.text import PathLike
+from caffelite.formats.weights import StoredBlob, StoredLayer, read_weights, write_weights, write_weights_hdf5
+from caffelite.graph.executor import Executor
+from caffelite.graph.gradients import mark_gradients
+from caffelite.graph.trace import ADD_TO_DIFFS, Sink
+from caffelite.graph.weights import Unloaded, load_weights, pair_by_name
+from caffelite.graph.wiring import Wiring
+from caffelite.layers.base import BaseLayer
+from caffelite.log import log
+from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, NetState
+
+LayerCallback = Callable[[int], object]
+
+
+class Net:
+    """A net built from a prototxt: `Net(model, phase)`, `Net(model, weights, phase)` or `Net(model, phase, weights=)`.
+
+    `model` may also be a NetParameter. `inputs` gives shapes to blobs that the file reads but does not declare.
+    With `observable=False`, passes keep only the outputs and what `forward(blobs=...)` names, to save memory.
+    """
+
+    def __init__(
+        self,
+        network_file: PathLike | NetParameter | NetFile,
+        *arguments: Any,
+        phase: int | None = None,
+        level: int | None = None,
+        stages: Sequence[str] | None = None,
+        weights: PathLike | bytes | None = None,
+        inputs: Mapping[str, Sequence[int]] | None = None,
+        observable: bool = True,
+    ) -> None:
+        if arguments and isinstance(arguments[0], (str, bytes, os.PathLike)):
+            weights, arguments = arguments[0], arguments[1:]
+        require(len(arguments) <= 4, "Net takes a model, a phase, a level, stages and weights")
+        settings: list[Any] = [phase, level, stages, weights]
+        phase, level, stages, weights = [*arguments, *settings[len(arguments) :]]
+        require(phase in (TRAIN, TEST), f"Net needs a phase, caffelite.TRAIN or caffelite.TEST, not {phase!r}")
+        file = _net_file(network_file)
+        state = NetState(
+            phase=phase,  # type: ignore[arg-type]
+            level=file.message.state.level if level is None else level,
+            stage=[*file.message.state.stage, *([stages] if isinstance(stages, str) else stages or ())],
+        )
+        self.name, self.phase, self._file = file.message.name, phase, file
+        self._wiring = wiring = Wiring(file, state, inputs or {})
+        mark_gradients(wiring.sites, file.message.force_backward)
+        self._executor = Executor(wiring, observable, trains=phase == TRAIN)
+        self._unloaded = Unloaded(wiring.sites)
+        self._requires_weights = phase == TEST
+        self._callbacks: dict[str, list[LayerCallback]] = {}
+        self._hinted = file.message.force_backward
+
+        sites = wiring.sites
+        self.layers: list[BaseLayer] = [site.layer for site in sites]
+        self._layer_names = [site.message.name for site in sites]
+        self._layer_indices = {name: index for index, name in reversed(list(enumerate(self._layer_names)))}
+        self.blobs: OrderedDict[str, Blob] = OrderedDict(wiring.blobs)
+        self.params: OrderedDict[str, BlobVec] = OrderedDict(
+            (s.message.name, s.layer.blobs) for s in sites if s.layer.blobs
+        )
+        self.inputs, self.outputs = list(wiring.inputs), list(wiring.outputs)
+        for name in self.outputs:
+            log.info("This network produces output %s", name)
+        log.info("Network initialization done.")
+        inline = [(site.message.name, site.message.blobs) for site in sites if site.message.blobs]
+        if inline:
+            stored = [
+                StoredLayer(n, [StoredBlob(blob_to_array(b), not b.HasField("shape")) for b in own])
+                for n, own in inline
+            ]
+            load_weights(sites, stored, file.source)
+        if weights is not None:
+            self.copy_from(weights)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name} {self.blobs[name].shape}" for name in self.inputs) or "data"
+        phase = "TRAIN" if self.phase == TRAIN else "TEST"
+        return f"<Net {self.name!r}, {phase}, {len(self.layers)} layers: {inputs} -> {', '.join(self.outputs)}>"
+
+    @property
+    def layer_dict(self) -> OrderedDict[str, BaseLayer]:
+        return OrderedDict(zip(self._layer_names, self.layers))
+
+    @property
+    def top_names(self) -> OrderedDict[str, list[str]]:
+        return OrderedDict((site.message.name, list(site.message.top)) for site in self._wiring.sites)
+
+    @property
+    def bottom_names(self) -> OrderedDict[str, list[str]]:
+        return OrderedDict((site.message.name, list(site.message.bottom)) for site in self._wiring.sites)
+
+    @property
+    def blob_loss_weights(self) -> OrderedDict[str, float]:
+        return OrderedDict(pair for site in self._wiring.sites for pair in zip(site.message.top, site.loss_weights))
+
+    @property
+    def _blob_names(self) -> list[str]:
+        return list(self.blobs)
+
+    @property
+    def _blobs(self) -> BlobVec:
+        return BlobVec(self.blobs.values())
+
+    @property
+    def _blob_loss_weights(self) -> list[float]:
+        return list(self.blob_loss_weights.values())
+
+    @property
+    def _inputs(self) -> list[int]:
+        return self._blob_ids(self.inputs)
+
+    @property
+    def _outputs(self) -> list[int]:
+        return self._blob_ids(self.outputs)
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return self._blob_ids(self._wiring.sites[layer].message.top)
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return self._blob_ids(self._wiring.sites[layer].message.bottom)
+
+    def _blob_ids(self, names: Iterable[str]) -> list[int]:
+        return list(map(self._blob_names.index, names))
+
+    def _layer_index(self, name: str) -> int:
+        if name not in self._layer_indices:
+            raise CaffeError(f'the net has no layer "{name}".{suggestion(str(name), self._layer_names)}')
+        return self._layer_indices[name]
+
+    def _blob(self, name: str) -> Blob:
+        if name not in self.blobs:
+            raise CaffeError(f'the net has no blob "{name}".{suggestion(str(name), self.blobs)}')
+        return self.blobs[name]
+
+    def _feed(self, arrays: Mapping[str, ArrayLike], names: list[str], part: str) -> None:
+        require(set(arrays) == set(names), f"the arguments name {sorted(arrays)}, but the net needs exactly {names}")
+        for name, values in arrays.items():
+            blob, array = self.blobs[name], np.asarray(values)
+            try:
+                require(array.shape[:1] == blob.shape[:1] and array.dtype.kind in "biuf", "")
+                getattr(blob, part)[...] = array
+            except (CaffeError, ValueError):
+                raise CaffeError(
+                    f'"{name}" takes numbers of shape {blob.shape}, not {array.dtype} of shape {array.shape}. '
+                    f'For another size, call net.blobs["{name}"].reshape() first.'
+                ) from None
+
+    def forward(
+        self, blobs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **inputs: ArrayLike
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`, and return the outputs (or the tops of `end`) and `blobs`, as views."""
+        first = 0 if start is None else self._layer_index(start)
+        last = len(self.layers) - 1 if end is None else self._layer_index(end)
+        names = self.outputs if end is None else self._wiring.sites[last].message.top
+        if blobs:
+            self._executor.watch(map(self._blob, blobs))
+        if inputs:
+            self._feed(inputs, self.inputs, "data")
+        self._run_forward(first, last + 1)
+        return {name: self.blobs[name].data for name in (*names, *(blobs or ()))}
+
+    def backward(
+        self, diffs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **outputs: ArrayLike
+    ) -> dict[str, Array]:
+        """Go back from `start` to `end`, and return the diffs of the inputs (or `end`'s bottoms) and of `diffs`."""
+        last = len(self.layers) - 1 if start is None else self._layer_index(start)
+        first = 0 if end is None else self._layer_index(end)
+        names = self.inputs if end is None else self._wiring.sites[first].message.bottom
+        wanted = {name: self._blob(name) for name in (*names, *(diffs or ()))}
+        if outputs:
+            self._feed(outputs, self.outputs, "diff")
+        if not self._hinted and self.inputs and (self.phase == TEST or not self._executor.losses):
+            self._hinted = True
+            log.warning(
+                "The inputs' diffs stay zero. To compute them, add force_backward: true to %s.", self._file.source
+            )
+        self._backward(last, first)
+        return {name: blob.diff for name, blob in wanted.items()}
+
+    def _forward(self, start: int, end: int) -> float:
+        """Run the layers with indices `start` to `end`, both included, and return their loss."""
+        self._check_range(start, end)
+        self._run_forward(start, end + 1)
+        return self._executor.loss(start, end + 1)
+
+    def _backward(self, start: int, end: int, sink: Sink = ADD_TO_DIFFS) -> None:
+        self._check_range(end, start)
+        if "before_backward" in self._callbacks or "after_backward" in self._callbacks:
+            self._layer_by_layer(
+                "backward", range(start, end - 1, -1), lambda i: self._executor.backward(i, i + 1, sink)
+            )
+        else:
+            self._executor.backward(end, start + 1, sink)
+
+    def _check_range(self, low: int, high: int) -> None:
+        require(low >= 0 and high < len(self.layers), f"the layers' indices run from 0 to {len(self.layers) - 1}")
+
+    def _run_forward(self, start: int, end: int) -> None:
+        if self._requires_weights and self._unloaded.sources and self._unloaded.fillers:
+            self._unloaded.refuse_use(start, end)
+        if self._callbacks:
+            self._layer_by_layer("forward", range(start, end), lambda i: self._executor.forward(i, i + 1))
+        elif start < end:
+            self._executor.forward(start, end)
+
+    def _layer_by_layer(self, direction: str, indices: range, run: LayerCallback) -> None:
+        before, after = (self._callbacks.get(f"{moment}_{direction}", []) for moment in ("before", "after"))
+        for index in indices:
+            for step in (*before, run, *after):
+                step(index)
+
+    def before_forward(self, callback: LayerCallback) -> None:
+        """Call `callback(layer_index)` before each layer. With any callback, layers run one by one, unfused."""
+        self._callbacks.setdefault("before_forward", []).append(callback)
+
+    def after_forward(self, callback: LayerCallback) -> None:
+        self._callbacks.setdefault("after_forward", []).append(callback)
+
+    def before_backward(self, callback: LayerCallback) -> None:
+        self._callbacks.setdefault("before_backward", []).append(callback)
+
+    def after_backward(self, callback: LayerCallback) -> None:
+        self._callbacks.setdefault("after_backward", []).append(callback)
+
+    def _batches(self, arrays: Mapping[str, ArrayLike]) -> Iterator[tuple[dict[str, Array], int]]:
+        """Batches of the blobs' size, the last one padded with zeros, each with its number of real samples."""
+        whole = {name: np.asarray(values) for name, values in arrays.items()}
+        counts = {array.shape[:1] for array in whole.values()}
+        require(len(counts) == 1 and counts != {()}, "give at least one array, and the same number of samples in each")
+        (total,), size = counts.pop(), self._blob(next(iter(whole))).num
+        require(total and size, "there are no samples, or the net's batch size is 0")
+        for first in range(0, total, size):
+            missing = max(0, first + size - total)
+            batch = {name: array[first : first + size] for name, array in whole.items()}
+            if missing:
+                batch = {
+                    name: np.pad(part, [(0, missing)] + [(0, 0)] * (part.ndim - 1)) for name, part in batch.items()
+                }
+            yield batch, size - missing
+
+    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
+        """Run any number of samples in batches, and return the outputs and `blobs` for all of them."""
+        return _gather(
+            [_first(self.forward(blobs, None, None, **batch), count) for batch, count in self._batches(inputs)]
+        )
+
+    def forward_backward_all(
+        self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **arrays: ArrayLike
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Like `forward_all` with a backward pass after each batch. `arrays` has the inputs and the outputs' diffs."""
+        values, gradients = [], []
+        for batch, count in self._batches(arrays):
+            output_diffs = {name: batch.pop(name) for name in self.outputs if name in batch}
+            values.append(_first(self.forward(blobs, None, None, **batch), count))
+            gradients.append(_first(self.backward(diffs, None, None, **output_diffs), count))
+        return _gather(values), _gather(gradients)
+
+    def reshape(self) -> None:
+        """Give every blob the shape that follows from the inputs'. `forward` does so too."""
+        for site in self._wiring.sites:
+            site.reshape()
+
+    def clear_param_diffs(self) -> None:
+        for parameter in self._wiring.parameters:
+            parameter.blob.gradient.clear(parameter.blob.shape)
+
+    def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Give the MemoryData layer its samples."""
+        site = next((site for site in self._wiring.sites if site.message.type == "MemoryData"), None)
+        if site is None:
+            raise CaffeError(f"set_input_arrays needs a MemoryData layer, and {self._file.source} has none")
+        with located(site.place):
+            site.layer.set_arrays(data, labels)  # type: ignore[attr-defined]
+
+    _set_input_arrays = set_input_arrays
+
+    def copy_from(self, weights: PathLike | bytes) -> None:
+        """Load the weights of the layers whose names match, from a binary or an HDF5 file."""
+        source = "the weights" if isinstance(weights, bytes) else os.fspath(weights)
+        stored = read_weights(weights)
+        self._unloaded.note(load_weights(self._wiring.sites, stored, source), stored, source)
+        for site in self._unloaded.fillers if self.phase == TRAIN else ():
+            log.warning("%s It starts from its filler.", self._unloaded.describe(site))
+
+    load_hdf5 = copy_from
+
+    def share_with(self, other: Net) -> None:
+        """Use the very same parameter values as the other net's layers of the same names."""
+        sources = ((site.message.name, site) for site in other._wiring.sites if site.layer.blobs)
+        pairs = pair_by_name(self._wiring.sites, sources)
+        for site, source in pairs:
+            own, theirs = ([blob.shape for blob in each.layer.blobs] for each in (site, source))
+            require(own == theirs, f"{site.place} has blobs of shapes {own}, but in the other net it has {theirs}")
+        for segment in self._executor.segments:
+            segment.settle()
+        moved = {a.values: b.values for site, source in pairs for a, b in zip(site.layer.blobs, source.layer.blobs)}
+        for layer in self.layers:
+            for blob in layer.blobs:
+                blob.values = moved.get(blob.values, blob.values)
+        for site, _ in pairs:
+            self._unloaded.fillers.pop(site, None)
+        for segment in self._executor.segments:
+            segment.forget_plans()
+
+    def _stored_layers(self, part: str = "values") -> list[tuple[LayerParameter, list[Array]]]:
+        sites = self._wiring.sites
+        return [(site.message, [getattr(blob, part).read(blob.shape) for blob in site.layer.blobs]) for site in sites]
+
+    def save(self, filename: PathLike) -> None:
+        """Write a .caffemodel."""
+        write_weights(filename, self.name, self._stored_layers())
+
+    def save_hdf5(self, filename: PathLike) -> None:
+        write_weights_hdf5(filename, self.name, self._stored_layers())
+
+
+def _net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
+    if isinstance(model, NetParameter):
+        return net_from_message(model, model.name or "the net")
+    return model if isinstance(model, NetFile) else read_net(model)
+
+
+def _first(arrays: dict[str, Array], count: int) -> dict[str, Array]:
+    return {name: np.atleast_1d(array)[:count].copy() for name, array in arrays.items()}
+
+
+def _gather(batches: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
