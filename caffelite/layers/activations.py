@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from caffelite.cpu import Expr, Plan, Tensor, maximum, where
+from caffelite.blob import Shape
+from caffelite.cpu import Expr, Plan, Tensor, exp, log, maximum, minimum, power, sigmoid, sign, tanh, where
+from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Node, Pointwise
+from caffelite.layers.planned import Gradients, Node, PlannedLayer, Pointwise
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -32,3 +35,172 @@ class ReLU(Pointwise):
         assert dx is not None
         dx.density = diffs[0].density * node.tops[0].density
         return [dx]
+
+
+@register("PReLU")
+class PReLU(PlannedLayer):
+    """ReLU with a learned slope below zero, for each channel or for all."""
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        settings = self.message.prelu_param
+        self.slopes = () if settings.channel_shared else bottoms[0][1:2]
+        self.add_parameter(self.slopes, settings.filler if settings.HasField("filler") else None, default=0.25)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        shape = bottoms[0]
+        require(len(shape) >= 2, f"the bottom needs at least 2 axes, not {shape}")
+        require(self.slopes in ((), shape[1:2]), f"the bottom {shape} does not match the slopes {self.slopes}")
+        return bottoms
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x = node.bottoms[0]
+        return [plan.compute(where(x > 0, x, x * node.params[0].along(1, x.ndim)))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        x, (dy,) = node.bottoms[0], diffs
+        dx = plan.compute(where(x > 0, dy, dy * node.params[0].along(1, x.ndim)), x.order)
+        by_channel = plan.channel_sum(dy * minimum(x, 0))
+        return [dx, by_channel if self.slopes else plan.sum(by_channel, [0])]
+
+
+@register("ELU")
+class ELU(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return where(x > 0, x, self.message.elu_param.alpha * (exp(x) - 1))
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        alpha = self.message.elu_param.alpha
+        return where((x if alpha < 0 else y) > 0, dy, dy * (y + alpha))
+
+
+@register("Sigmoid")
+class Sigmoid(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return sigmoid(x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * y * (1 - y)
+
+
+@register("TanH")
+class TanH(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return tanh(x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * (1 - y * y)
+
+
+@register("Swish")
+class Swish(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return x * sigmoid(self.message.swish_param.beta * x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        beta = self.message.swish_param.beta
+        return dy * (beta * y + sigmoid(beta * x) * (1 - beta * y))
+
+
+def softplus(x: Expr) -> Expr:
+    """log(1 + exp(x)), in a form that cannot overflow."""
+    return maximum(x, 0) + log(1 + exp(-abs(x)))
+
+
+@register("BNLL")
+class BNLL(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return softplus(x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * sigmoid(x)
+
+
+@register("AbsVal")
+class AbsVal(Pointwise):
+    def value(self, x: Tensor) -> Expr:
+        return abs(x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * sign(x)
+
+
+@register("Clip")
+class Clip(Pointwise):
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        require(message.HasField("clip_param"), "Clip needs a clip_param with min and max")
+        self.low, self.high = message.clip_param.min, message.clip_param.max
+
+    def value(self, x: Tensor) -> Expr:
+        return maximum(minimum(x, self.high), self.low)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return where((x >= self.low) & (x <= self.high), dy, 0)
+
+
+@register("Threshold")
+class Threshold(PlannedLayer):
+    def differentiable(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        return [plan.compute(where(node.bottoms[0] > self.message.threshold_param.threshold, 1, 0))]
+
+
+def _log_of_base(base: float) -> float:
+    require(base == -1 or (0 < base < math.inf and base != 1), f"base is {base:g}; give -1 for e, or one above 0 but 1")
+    return 1.0 if base == -1 else math.log(base)
+
+
+@register("Exp")
+class Exp(Pointwise):
+    """base ^ (scale * x + shift)"""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.exp_param
+        factor = 0.0 if settings.base == 1 else _log_of_base(settings.base)
+        self.scale, self.shift = factor * settings.scale, factor * settings.shift
+
+    def value(self, x: Tensor) -> Expr:
+        return exp(self.scale * x + self.shift)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * y * self.scale
+
+
+@register("Log")
+class Log(Pointwise):
+    """The logarithm of scale * x + shift."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.log_param
+        self.scale, self.shift, self.factor = settings.scale, settings.shift, 1 / _log_of_base(settings.base)
+
+    def value(self, x: Tensor) -> Expr:
+        return log(self.scale * x + self.shift) * self.factor
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * (self.scale * self.factor) / (self.scale * x + self.shift)
+
+
+@register("Power")
+class Power(Pointwise):
+    """(scale * x + shift) ^ power"""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.power_param
+        self.power, self.scale, self.shift = settings.power, settings.scale, settings.shift
+
+    def value(self, x: Tensor) -> Expr:
+        return power(self.scale * x + self.shift, self.power)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        slope = self.power * self.scale
+        return (
+            dy * slope
+            if self.power == 1 or not slope
+            else dy * slope * power(self.scale * x + self.shift, self.power - 1)
+        )

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from caffelite.blob import Array, Shape
+from caffelite.cpu import Tensor
 from caffelite.errors import CaffeError, require
 from caffelite.proto.caffe_pb2 import LossParameter
 
@@ -19,6 +20,11 @@ def label_shape(scores: Shape, axis: int, labels: Shape) -> Shape:
         math.prod(labels) == count, f"scores of shape {scores} need {count} labels, and there are {math.prod(labels)}"
     )
     return shape
+
+
+def class_numbers(scores: Tensor, axis: int) -> Tensor:
+    """0, 1, 2... along the axis, for formulas to compare with labels."""
+    return Tensor.of(np.arange(scores.shape[axis])).along(axis, scores.ndim)
 
 
 def class_indices(labels: Array, classes: int, ignored: int | None = None, what: str = "label") -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from caffelite.blob import Array, Shape
 from caffelite.cpu import Plan, Tensor, exp, where
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.labels import LossRules, class_indices, label_shape
+from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
 from caffelite.layers.planned import Gradients, Node, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
@@ -77,7 +77,7 @@ class SoftmaxWithLoss(Softmax):
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         (probabilities, labels, divisor), scores = node.saved, node.bottoms[0]
         axis = self.axis(scores.shape)
-        is_label = Tensor.of(np.arange(scores.shape[axis])).along(axis, scores.ndim).equals(labels)
+        is_label = class_numbers(scores, axis).equals(labels)
         scale = diffs[0].along(0, scores.ndim) / divisor.along(0, scores.ndim)
         gradient = (probabilities - where(is_label, 1, 0)) * scale
         if self.rules.ignored is not None:
