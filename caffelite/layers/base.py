@@ -42,6 +42,11 @@ class BaseLayer:
         self.name, self.type, self.phase = message.name, message.type, message.phase
         self.blobs = BlobVec()
 
+    @property
+    def public(self) -> Any:
+        """The object that `net.layers` shows."""
+        return self
+
     def add_parameter(self, shape: Sequence[int], filler: FillerParameter | None = None, default: float = 0) -> None:
         """Append a blob. Its filler runs when the values are first needed, so loading weights skips it."""
         blob = Blob(checked_shape(shape))
