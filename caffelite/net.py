@@ -291,11 +291,12 @@ class Net:
 
     _set_input_arrays = set_input_arrays
 
-    def copy_from(self, weights: PathLike | bytes) -> None:
-        """Load the weights of the layers whose names match, from a binary or an HDF5 file."""
-        source = "the weights" if isinstance(weights, bytes) else os.fspath(weights)
-        stored = read_weights(weights)
-        self._unloaded.note(load_weights(self._wiring.sites, stored, source), stored, source)
+    def copy_from(self, weights: PathLike | bytes, *more: PathLike | bytes) -> None:
+        """Load the weights of the layers whose names match, from binary or HDF5 files. Later files win."""
+        for file in (weights, *more):
+            source = "the weights" if isinstance(file, bytes) else os.fspath(file)
+            stored = read_weights(file)
+            self._unloaded.note(load_weights(self._wiring.sites, stored, source), stored, source)
         for site in self._unloaded.fillers if self.phase == TRAIN else ():
             log.warning("%s It starts from its filler.", self._unloaded.describe(site))
 
