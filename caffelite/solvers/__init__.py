@@ -1,0 +1,39 @@
+"""Caffe's six solvers. `solver` has the loop, `rules` the formulas, and `update` decides where they run."""
+
+from __future__ import annotations
+
+from caffelite.solvers.settings import SolverSource, load_settings
+from caffelite.solvers.solver import Solver
+
+
+class SGDSolver(Solver):
+    type = "SGD"
+
+
+class NesterovSolver(Solver):
+    type = "Nesterov"
+
+
+class AdaGradSolver(Solver):
+    type = "AdaGrad"
+
+
+class RMSPropSolver(Solver):
+    type = "RMSProp"
+
+
+class AdaDeltaSolver(Solver):
+    type = "AdaDelta"
+
+
+class AdamSolver(Solver):
+    type = "Adam"
+
+
+_CLASSES = {kind.type: kind for kind in Solver.__subclasses__()}
+
+
+def get_solver(solver_file: SolverSource, *, observable: bool = True) -> Solver:
+    """The solver of the type that the file names."""
+    settings = load_settings(solver_file)
+    return _CLASSES.get(settings.message.type, Solver)(settings, observable=observable)

@@ -1,0 +1,115 @@
+"""Looks inside a training net: for the cause of a NaN, for `debug_info`, and for settings that cannot learn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from caffelite.blob import Array, Blob
+from caffelite.errors import CaffeError
+from caffelite.graph.trace import Sink
+from caffelite.graph.wiring import Site
+from caffelite.log import log
+from caffelite.net import Net
+
+_REMEDY = "Lower base_lr, or set clip_gradients."
+
+
+class DivergenceError(CaffeError):
+    """The loss or the weights are no longer finite."""
+
+
+def all_finite(array: Array) -> bool:
+    return not array.size or (math.isfinite(array.min()) and math.isfinite(array.max()))
+
+
+def _values(blob: Blob) -> Array:
+    return blob.values.read(blob.shape)
+
+
+def _diff(blob: Blob) -> Array:
+    return blob.gradient.read(blob.shape)
+
+
+def _finite(blobs: Iterable[Blob]) -> bool:
+    return all(all_finite(_values(blob)) for blob in blobs)
+
+
+def _first_fault(sites: list[Site]) -> str:
+    for site in sites:
+        if site.layer.learns and not _finite(site.layer.blobs):
+            return f"The first at fault is {site.place}, whose weights are not finite. {_REMEDY}"
+        for name, blob in zip(site.message.top, site.tops):
+            if not _finite([blob]):
+                others = [other.message.name for other in sites[site.index + 1 :] if blob in other.tops]
+                in_place = f" (after {', '.join(others)} worked on it in place)" if others else ""
+                remedy = _REMEDY if site.bottoms else "Check the data."
+                return f'The first at fault is {site.place}, whose top "{name}" is not finite{in_place}. {remedy}'
+    return _REMEDY
+
+
+def divergence(net: Net, iteration: int, loss: float) -> DivergenceError:
+    """The error for a forward pass that has just given this loss."""
+    return DivergenceError(f"the loss is {loss} at iteration {iteration}. {_first_fault(net._wiring.sites)}")
+
+
+def require_finite_weights(net: Net, iteration: int) -> None:
+    for site in net._wiring.sites:
+        if not _finite(site.layer.blobs):
+            raise DivergenceError(
+                f"{site.place} has weights that are not finite at iteration {iteration}, "
+                f"so no snapshot was written. {_REMEDY}"
+            )
+
+
+def warn_of_empty_statistics(net: Net) -> None:
+    names = [
+        layer.name
+        for layer in net.layers
+        if layer.type == "BatchNorm"
+        and layer.message.batch_norm_param.use_global_stats
+        and not any(_values(blob).any() for blob in layer.blobs)
+    ]
+    if names:
+        log.warning(
+            'BatchNorm "%s"%s has use_global_stats: true but no statistics, so it will never normalise. '
+            "To train from scratch, remove that setting.",
+            names[0],
+            f", like {len(names) - 1} more," if names[1:] else "",
+        )
+
+
+def _mean_magnitude(array: Array) -> float:
+    return float(np.abs(array).sum(dtype=np.float64)) / max(array.size, 1)
+
+
+def forward_aloud(net: Net) -> float:
+    """A forward pass that logs the mean magnitude of each layer's tops and parameters. Returns the loss."""
+    loss = 0.0
+    for site in net._wiring.sites:
+        loss += net._forward(site.index, site.index)
+        blobs = [(f"top blob {name}", blob) for name, blob in zip(site.message.top, site.tops)]
+        for what, blob in blobs + _named_parameters(site):
+            log.info("    [Forward] Layer %s, %s data: %g", site.message.name, what, _mean_magnitude(_values(blob)))
+    return loss
+
+
+def backward_aloud(net: Net, sink: Sink) -> None:
+    for site in reversed(net._wiring.sites):
+        net._backward(site.index, site.index, sink)
+        blobs = [(f"bottom blob {name}", blob) for name, blob in zip(site.message.bottom, site.bottoms)]
+        for (what, blob), wanted in zip(blobs + _named_parameters(site), site.propagates + site.learning):
+            if wanted and site.needs_backward:
+                log.info("    [Backward] Layer %s, %s diff: %g", site.message.name, what, _mean_magnitude(_diff(blob)))
+    parts = [[read(parameter.blob) for parameter in net._wiring.parameters] for read in (_values, _diff)]
+    log.info(
+        "    [Backward] All net params (data, diff): L1 norm = (%g, %g); L2 norm = (%g, %g)",
+        *(sum(_mean_magnitude(array) * array.size for array in part) for part in parts),
+        *(math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in part)) for part in parts),
+    )
+
+
+def _named_parameters(site: Site) -> list[tuple[str, Blob]]:
+    return [(f"param blob {each.spec.name or slot}", each.blob) for slot, each in enumerate(site.parameters)]

@@ -1,0 +1,76 @@
+"""What an exact resume needs beyond Caffe's solver state, and the form in which it travels inside that file.
+
+The form is JSON: `{"version": 1, "checksum": CRC-32 of the state's JSON, "state": the fields of ResumeState}`.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from caffelite.errors import CaffeError, located, require
+from caffelite.graph.wiring import Site
+from caffelite.net import Net
+
+VERSION = 1
+DAMAGED = "the saved state is damaged; resume from another snapshot"
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+
+LayerStates = dict[str, Any]
+
+
+@dataclass
+class ResumeState:
+    weights_checksum: int  # of the file that is this state's pair
+    history_checksum: int  # of Caffe's fields
+    losses: list[float]  # those in the smoothed loss
+    nets: list[LayerStates]  # the training net's, then each test net's
+
+    def encode(self) -> bytes:
+        state = asdict(self)
+        return json.dumps({"version": VERSION, "checksum": _checksum(state), "state": state}).encode()
+
+    @staticmethod
+    def decode(data: bytes) -> ResumeState:
+        try:
+            envelope = json.loads(data)
+            require(envelope["version"] <= VERSION, "a later version of caffelite wrote this snapshot; upgrade to it")
+            require(envelope["checksum"] == _checksum(envelope["state"]), DAMAGED)
+            state = ResumeState(**envelope["state"])
+            state.losses, state.nets = list(map(float, state.losses)), list(map(dict, state.nets))
+        except _MALFORMED:
+            raise CaffeError(DAMAGED) from None
+        return state
+
+
+def _checksum(state: object) -> int:
+    return zlib.crc32(json.dumps(state).encode())
+
+
+def _keyed_sites(net: Net) -> dict[str, Site]:
+    """Keys that still match after other layers were added to the prototxt or taken out."""
+    seen: Counter[str] = Counter()
+    sites = {}
+    for site in net._wiring.sites:
+        name = f"{site.message.type} {site.message.name}"
+        sites[f"{name} #{seen[name]}"] = site
+        seen[name] += 1
+    return sites
+
+
+def layer_states(net: Net) -> LayerStates:
+    states = {key: site.layer.get_state() for key, site in _keyed_sites(net).items()}
+    return {key: state for key, state in states.items() if state is not None}
+
+
+def set_layer_states(net: Net, states: LayerStates) -> None:
+    for key, site in _keyed_sites(net).items():
+        if key in states:
+            with located(site.place):
+                try:
+                    site.layer.set_state(states[key])
+                except _MALFORMED as error:
+                    raise CaffeError(DAMAGED) from error

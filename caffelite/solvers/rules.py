@@ -1,0 +1,75 @@
+"""Each solver's rule, as formulas: it advances the history, and returns what to subtract from the weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from caffelite.cpu import Expr, Plan, Tensor, sqrt
+from caffelite.proto.caffe_pb2 import SolverParameter
+
+History = Sequence[Tensor]
+
+
+def _sgd(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    (velocity,) = history
+    plan.assign(velocity, s.momentum * velocity + rate * gradient)
+    return velocity
+
+
+def _nesterov(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    return s.momentum * _sgd(plan, s, rate, gradient, history) + rate * gradient
+
+
+def _adagrad(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    (squares,) = history
+    plan.assign(squares, squares + gradient * gradient)
+    return rate * gradient / (sqrt(squares) + s.delta)
+
+
+def _average(plan: Plan, mean: Tensor, decay: float, value: Expr) -> None:
+    plan.assign(mean, decay * mean + (1 - decay) * value)
+
+
+def _rmsprop(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    (squares,) = history
+    _average(plan, squares, s.rms_decay, gradient * gradient)
+    return rate * gradient / (sqrt(squares) + s.delta)
+
+
+def _adadelta(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    squares, step_squares = history
+    _average(plan, squares, s.momentum, gradient * gradient)
+    step = plan.compute(gradient * sqrt((step_squares + s.delta) / (squares + s.delta)))
+    _average(plan, step_squares, s.momentum, step * step)
+    return rate * step
+
+
+def _adam(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+    mean, squares = history
+    _average(plan, mean, s.momentum, gradient)
+    _average(plan, squares, s.momentum2, gradient * gradient)
+    return rate * mean / (sqrt(squares) + s.delta)
+
+
+def _adam_correction(s: SolverParameter, iteration: int) -> float:
+    return math.sqrt(1 - s.momentum2 ** (iteration + 1)) / (1 - s.momentum ** (iteration + 1))
+
+
+class Rule(NamedTuple):
+    record: Callable[[Plan, SolverParameter, Expr, Tensor, History], Expr]
+    histories: int  # arrays for each parameter
+    decays: tuple[str, ...]  # the settings that weigh old history against new
+    correction: Callable[[SolverParameter, int], float] = lambda settings, iteration: 1.0  # a factor on the rate
+    update_is_history: bool = False
+
+
+RULES = {
+    "SGD": Rule(_sgd, 1, ("momentum",), update_is_history=True),
+    "Nesterov": Rule(_nesterov, 1, ("momentum",)),
+    "AdaGrad": Rule(_adagrad, 1, ()),
+    "RMSProp": Rule(_rmsprop, 1, ("rms_decay",)),
+    "AdaDelta": Rule(_adadelta, 2, ("momentum",)),
+    "Adam": Rule(_adam, 2, ("momentum", "momentum2"), _adam_correction),
+}
