@@ -27,7 +27,11 @@ _clock = itertools.count(1)
 
 
 def checked_shape(dims: Iterable[int]) -> Shape:
-    shape = tuple(map(operator.index, dims))
+    given = tuple(dims)
+    try:
+        shape = tuple(map(operator.index, given))
+    except TypeError:
+        raise CaffeError(f"a shape has whole numbers, not {given}") from None
     if len(shape) > MAX_AXES:
         raise CaffeError(f"a blob has at most {MAX_AXES} axes, not {len(shape)}")
     if min(shape, default=0) < 0:
@@ -52,11 +56,13 @@ class Dependent(Protocol):
 class Mirror:
     """The data or the diff of a blob, and the record of whether it or a private buffer holds the newer values."""
 
-    __slots__ = ("dependents", "memory", "pending", "version", "was_held")
+    __slots__ = ("capacity", "dependents", "memory", "pending", "pending_shape", "version", "was_held")
 
     def __init__(self) -> None:
-        self.memory: Array | None = None
+        self.capacity = 1
+        self.memory: Array | None = None  # allocated when it is first needed
         self.pending: Callable[[Array], None] | None = None  # writes newer values into the array that it is given
+        self.pending_shape: Shape = ()  # of that array, where it may differ from the reader's
         self.version = 0  # when the values last may have changed
         self.was_held = False
         self.dependents: WeakSet[Dependent] | None = None
@@ -64,13 +70,21 @@ class Mirror:
     def read(self, shape: Shape) -> Array:
         """The current values, for a caller that neither writes to them nor keeps them."""
         count = math.prod(shape)
-        if self.memory is None or self.memory.size < count:
-            self.memory = aligned_zeros(count)
+        if count > self.capacity:
+            self.reserve(count)
+        if self.memory is None:
+            self.memory = aligned_zeros(self.capacity)
         array = self.memory[:count].reshape(shape)
         if self.pending is not None:
-            self.pending(array)
+            own = self.pending_shape
+            self.pending(array if own == shape else self.memory[: math.prod(own)].reshape(own))
             self.pending = None
         return array
+
+    def reserve(self, count: int) -> None:
+        """Make room. As in Caffe, the values are lost if they do not have it already."""
+        if count > self.capacity:
+            self.capacity, self.memory, self.pending = count, None, None
 
     def write(self, shape: Shape) -> Array:
         """The current values, for a caller that may change them."""
@@ -86,14 +100,16 @@ class Mirror:
 
     def defer(self, provider: Callable[[Array], None], shape: Shape) -> None:
         """Newer values exist. Fetch them when asked, or now if someone is looking through a view."""
-        self.pending, self.version = provider, next(_clock)
+        if shape is not self.pending_shape:
+            self.reserve(math.prod(shape))
+        self.pending, self.pending_shape, self.version = provider, shape, next(_clock)
         if self.memory is not None and self.held:
             self.was_held = True
             self.read(shape)
 
     def poll(self) -> int:
         """The version, counting as a change whatever a view may have written since the last poll."""
-        held = self.held
+        held = self.memory is not None and sys.getrefcount(self.memory.base) > _UNHELD  # `held`, without the call
         if held or self.was_held:
             self.version, self.was_held = next(_clock), held
         return self.version
@@ -130,6 +146,7 @@ class Blob:
     def __init__(self, *shape: Any) -> None:
         self._shape: Shape = ()
         self.values, self.gradient = Mirror(), Mirror()
+        self.borrows = False  # whether `values` belongs to another blob
         self.reshape(*shape)
 
     @property
@@ -149,16 +166,21 @@ class Blob:
         dims = checked_shape(shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape)
         if dims != self._shape:
             for mirror in (self.values, self.gradient):
-                if mirror.pending is not None:
-                    mirror.read(self._shape)
                 mirror.touch()
+                mirror.reserve(math.prod(dims))
             self._shape = dims
 
     def resize(self, shape: Shape) -> None:
         """Take a checked shape for values that are about to be computed, and forget those not yet fetched."""
         if shape != self._shape:
             self._shape = shape
-            self.values.pending = self.gradient.pending = None
+            for mirror in (self.gradient,) if self.borrows else (self.gradient, self.values):
+                mirror.pending = None
+                mirror.reserve(math.prod(shape))
+
+    def borrow(self, other: Blob) -> None:
+        """Show the other blob's values from now on, in this blob's shape."""
+        self.values, self.borrows = other.values, True
 
     @property
     def count(self) -> int:

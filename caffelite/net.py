@@ -21,7 +21,6 @@ from caffelite.graph.gradients import mark_gradients
 from caffelite.graph.trace import ADD_TO_DIFFS, Sink
 from caffelite.graph.weights import Unloaded, load_weights, pair_by_name
 from caffelite.graph.wiring import Wiring
-from caffelite.layers.base import BaseLayer
 from caffelite.log import log
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, NetState
 
@@ -58,8 +57,9 @@ class Net:
             level=file.message.state.level if level is None else level,
             stage=[*file.message.state.stage, *([stages] if isinstance(stages, str) else stages or ())],
         )
-        self.name, self.phase, self._file = file.message.name, phase, file
+        self.name, self.phase, self._file, self._state = file.message.name, phase, file, state
         self._wiring = wiring = Wiring(file, state, inputs or {})
+        wiring.prepare()
         mark_gradients(wiring.sites, file.message.force_backward)
         self._executor = Executor(wiring, observable, trains=phase == TRAIN)
         self._unloaded = Unloaded(wiring.sites)
@@ -68,7 +68,7 @@ class Net:
         self._hinted = file.message.force_backward
 
         sites = wiring.sites
-        self.layers: list[BaseLayer] = [site.layer for site in sites]
+        self.layers: list[Any] = [site.layer.public for site in sites]
         self._layer_names = [site.message.name for site in sites]
         self._layer_indices = {name: index for index, name in reversed(list(enumerate(self._layer_names)))}
         self.blobs: OrderedDict[str, Blob] = OrderedDict(wiring.blobs)
@@ -95,7 +95,7 @@ class Net:
         return f"<Net {self.name!r}, {phase}, {len(self.layers)} layers: {inputs} -> {', '.join(self.outputs)}>"
 
     @property
-    def layer_dict(self) -> OrderedDict[str, BaseLayer]:
+    def layer_dict(self) -> OrderedDict[str, Any]:
         return OrderedDict(zip(self._layer_names, self.layers))
 
     @property
@@ -309,16 +309,11 @@ class Net:
         for site, source in pairs:
             own, theirs = ([blob.shape for blob in each.layer.blobs] for each in (site, source))
             require(own == theirs, f"{site.place} has blobs of shapes {own}, but in the other net it has {theirs}")
-        for segment in self._executor.segments:
-            segment.settle()
-        moved = {a.values: b.values for site, source in pairs for a, b in zip(site.layer.blobs, source.layer.blobs)}
-        for layer in self.layers:
-            for blob in layer.blobs:
-                blob.values = moved.get(blob.values, blob.values)
+        self._executor.move_parameters(
+            {a.values: b.values for site, source in pairs for a, b in zip(site.layer.blobs, source.layer.blobs)}
+        )
         for site, _ in pairs:
             self._unloaded.fillers.pop(site, None)
-        for segment in self._executor.segments:
-            segment.forget_plans()
 
     def _stored_layers(self, part: str = "values") -> list[tuple[LayerParameter, list[Array]]]:
         sites = self._wiring.sites

@@ -1,74 +1,42 @@
-"""Runs a wired net: eager layers one by one, and each run of planned layers between them as a segment."""
+"""Runs a wired net: eager layers one by one, and each run of planned layers between them as one program."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from caffelite.blob import Blob
-from caffelite.cpu import Arena
-from caffelite.errors import CaffeError, place_error
-from caffelite.graph.segment import Segment
+from caffelite.blob import Blob, Mirror
+from caffelite.graph.context import Context, Timing
+from caffelite.graph.stages import EagerStage, PlannedStage
 from caffelite.graph.trace import ADD_TO_DIFFS, Sink
-from caffelite.graph.wiring import Site, Wiring
+from caffelite.graph.wiring import Wiring
 from caffelite.layers.base import EagerLayer
-
-
-class _EagerStage:
-    def __init__(self, site: Site) -> None:
-        assert isinstance(site.layer, EagerLayer)
-        self.site, self.layer = site, site.layer
-        self.start, self.end = site.index, site.index + 1
-
-    def forward(self, start: int, end: int) -> None:
-        try:
-            self.layer.reshape(self.site.bottoms, self.site.tops)
-            self.layer.forward(self.site.bottoms, self.site.tops)
-        except CaffeError as error:
-            place_error(error, self.site.place)
-            raise
-
-    def backward(self, start: int, end: int, sink: Sink) -> None:
-        try:
-            if self.site.needs_backward:
-                self.layer.backward(self.site.tops, list(self.site.propagates), self.site.bottoms)
-        except CaffeError as error:
-            place_error(error, self.site.place)
-            raise
 
 
 class Executor:
     """Layer ranges are half open. Unless `observable`, only outputs, losses and watched blobs are sure to be right."""
 
     def __init__(self, wiring: Wiring, observable: bool, trains: bool) -> None:
-        sites, arena = wiring.sites, Arena()
+        self._context = context = Context(wiring, observable, trains)
         self.losses = [
-            (site, blob, weight) for site in sites for blob, weight in zip(site.tops, site.loss_weights) if weight
+            (site, blob, weight)
+            for site in wiring.sites
+            for blob, weight in zip(site.tops, site.loss_weights)
+            if weight
         ]
-        last_reader = {blob: site.index for site in sites for blob in site.bottoms}
-        always = {wiring.blobs[name] for name in wiring.outputs} | {blob for _, blob, _ in self.losses}
-        self.stages: list[Segment | _EagerStage] = []
-        working = [site for site in sites if site.message.type != "Input"]
+        self.watch(blob for _, blob, _ in self.losses)
+        self.stages: list[PlannedStage | EagerStage] = []
+        working = [site for site in wiring.sites if site.message.type != "Input"]
         for eager, group in itertools.groupby(working, lambda site: isinstance(site.layer, EagerLayer)):
-            members = list(group)
+            sites = list(group)
             if eager:
-                self.stages += map(_EagerStage, members)
+                self.stages += [EagerStage(context, site) for site in sites]
             else:
-                start, end = members[0].index, members[-1].index + 1
-                needed = {
-                    blob
-                    for site in members
-                    for blob in site.tops
-                    if blob in always or last_reader.get(blob, end) >= end
-                }
-                self.stages.append(Segment(sites, start, end, needed, arena, observable, trains))
-        self.segments = [stage for stage in self.stages if isinstance(stage, Segment)]
+                self.stages.append(PlannedStage(context, sites[0].index, sites[-1].index + 1))
 
     def watch(self, blobs: Iterable[Blob]) -> None:
         """Keep these blobs in every later pass, which is cheaper than deriving them afterwards."""
-        wanted = set(blobs)
-        for segment in self.segments:
-            segment.needed |= wanted
+        self._context.watched.update(blob.values for blob in blobs)
 
     def forward(self, start: int, end: int) -> None:
         for stage in self.stages:
@@ -83,9 +51,29 @@ class Executor:
 
     def backward(self, start: int, end: int, sink: Sink = ADD_TO_DIFFS) -> None:
         for site, blob, weight in self.losses:
-            memory = blob.gradient.memory
-            if start <= site.index < end and memory is not None and memory.size < blob.count:  # it grew, and lost them
+            if blob.gradient.memory is None and start <= site.index < end:  # it grew, and lost its weights
                 blob.diff[...] = weight
         for stage in reversed(self.stages):
             if stage.start < end and start < stage.end:
                 stage.backward(max(start, stage.start), min(end, stage.end), sink)
+
+    def profile(self, work: Callable[[], object]) -> list[Timing]:
+        """Call `work`, such as a solver's step, and time each eager layer and fused group that this net runs in it."""
+        timings = self._context.timings = []
+        try:
+            work()
+        finally:
+            self._context.timings = None
+        return timings
+
+    def move_parameters(self, moves: Mapping[Mirror, Mirror]) -> None:
+        """From now on, find these parameters' values in other places."""
+        planned = [stage for stage in self.stages if isinstance(stage, PlannedStage)]
+        for stage in planned:
+            for segment in stage.segments:
+                segment.settle()
+        for site in self._context.sites:
+            for blob in site.layer.blobs:
+                blob.values = moves.get(blob.values, blob.values)
+        for stage in planned:
+            stage.forget_plans()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from caffelite.blob import Blob, Shape
 from caffelite.cpu import Parameters, Plan, Tensor
 from caffelite.cpu.ops import Host
-from caffelite.errors import CaffeError, located, place_error, require
+from caffelite.errors import CaffeError, located, place_error
 from caffelite.graph.wiring import Parameter, Site
 from caffelite.layers.planned import Node, PlannedLayer
 
@@ -59,56 +59,53 @@ def _locate_errors(ops: list[Any], place: str) -> None:
             op.function = wrap(op.function)
 
 
-class Trace:
-    """Layers are recorded only as far as a pass goes, since those beyond it may not accept these shapes."""
+def _missing_gradient(plan: Plan, site: Site, slot: int, bottom: Tensor) -> Tensor:
+    """The error comes when a backward pass runs, since a forward pass only plans one, to learn what to keep."""
 
-    def __init__(self, sites: list[Site], first: int, shapes: dict[Blob, Shape], parameters: Parameters) -> None:
-        self.sites, self.first, self.end = sites, first, first
-        self.plan = Plan(parameters)
-        self.values = {blob: Tensor.empty(shape) for blob, shape in shapes.items()}
-        self.nodes: dict[int, Node] = {}
-        self.starts = {first: 0}  # where each layer's operations begin
+    def refuse() -> None:
+        name = site.message.bottom[slot]
+        raise CaffeError(f'{site.message.type} has no gradient for "{name}"; give it propagate_down: false')
+
+    plan.host(refuse, [])
+    return plan.full(bottom.shape, 0)
+
+
+class Trace:
+    """Records the forward operations of the layers from `start` up to `end`, and their backward ones on demand."""
+
+    def __init__(
+        self, sites: list[Site], start: int, end: int, inputs: dict[Blob, Shape], parameters: Parameters
+    ) -> None:
+        self.start, self.end, self.parameters = start, end, parameters
+        plan = Plan(parameters)
+        self.forward = Span(plan.ops, {blob: Tensor.empty(shape) for blob, shape in inputs.items()})
+        self.values = dict(self.forward.sources)  # the last tensor that each blob shows
         self.passes: dict[Any, Any] = {}
         self.imported: dict[Tensor, int] = {}  # the version of its blob that each source holds
-
-    def extend(self, end: int) -> None:
-        for site in self.sites[self.end : end]:
+        self._nodes: dict[int, tuple[Site, Node]] = {}
+        for site in sites[start:end]:
             if isinstance(site.layer, PlannedLayer):
-                del self.plan.ops[self.starts[site.index] :]  # of an attempt that failed
                 with located(site.place):
-                    self._record(site, site.layer)
-            self.end = site.index + 1
-            self.starts[self.end] = len(self.plan.ops)
+                    self._record(plan, site, site.layer)
 
-    def _record(self, site: Site, layer: PlannedLayer) -> None:
-        plan, bottoms = self.plan, [self.values[blob] for blob in site.bottoms]
-        node = Node(
-            bottoms, [plan.parameter(blob) for blob in layer.blobs], site.top_shapes([x.shape for x in bottoms])
-        )
+    def _record(self, plan: Plan, site: Site, layer: PlannedLayer) -> None:
+        bottoms, first_op = [self.values[blob] for blob in site.bottoms], len(plan.ops)
+        shapes = site.top_shapes([x.shape for x in bottoms])
+        node = Node(bottoms, [plan.parameter(blob) for blob in layer.blobs], shapes)
         plan.owner = site.index
         node.tops = layer.forward(plan, node)
-        assert [top.shape for top in node.tops] == node.top_shapes, site.place
-        _locate_errors(plan.ops[self.starts[site.index] :], site.place)
-        self.nodes[site.index] = node
+        assert [top.shape for top in node.tops] == shapes, site.place
+        _locate_errors(plan.ops[first_op:], site.place)
+        self._nodes[site.index] = site, node
         self.values.update(zip(site.tops, node.tops))
-
-    def _planned(self, start: int, end: int) -> list[tuple[Site, Node]]:
-        return [(site, self.nodes[site.index]) for site in self.sites[start:end] if site.index in self.nodes]
-
-    def forward(self, start: int, end: int) -> Span:
-        self.extend(end)
-        span = Span(self.plan.ops[self.starts[start] : self.starts[end]])
-        for site, node in self._planned(start, end):
-            span.sources.update({blob: x for blob, x in zip(site.bottoms, node.bottoms) if blob not in span.results})
-            span.results.update(zip(site.tops, node.tops))
-        return span
+        self.forward.results.update(zip(site.tops, node.tops))
 
     def backward(self, start: int, end: int, sink: Sink) -> Span:
         """Here the sources and results are the blobs' diffs."""
-        plan = Plan(self.plan.parameters)
+        plan = Plan(self.parameters)
         span = Span(plan.ops)
         current: dict[Blob, Tensor] = {}
-        for site, node in reversed(self._planned(start, end)):
+        for site, node in (self._nodes[index] for index in reversed(range(start, end)) if index in self._nodes):
             if not site.needs_backward:
                 continue
             for blob, top in zip(site.tops, node.tops):
@@ -120,12 +117,8 @@ class Trace:
                 gradients = [*site.layer.backward(plan, node, diffs), *[None] * (len(site.bottoms) + len(node.params))]
                 for slot, (blob, x, dx) in enumerate(zip(site.bottoms, node.bottoms, gradients)):
                     if site.propagates[slot]:
-                        name = site.message.bottom[slot]
-                        require(dx, f'{site.message.type} has no gradient for "{name}"; give it propagate_down: false')
-                        assert dx is not None and dx.shape == x.shape, site.place
-                        current[blob] = dx
-                        if dx.shape == blob.shape or blob not in site.tops:
-                            span.results[blob] = dx
+                        current[blob] = span.results[blob] = dx or _missing_gradient(plan, site, slot, x)
+                        assert current[blob].shape == x.shape, site.place
                 for parameter, learns, gradient in zip(site.parameters, site.learning, gradients[len(site.bottoms) :]):
                     if learns and gradient is not None:
                         sink.record(plan, parameter, plan.reshape(gradient, parameter.blob.shape), site, node, diffs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ from caffelite.layers.planned import PlannedLayer
 from caffelite.log import log
 from caffelite.memory import require_memory
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
+
+SHARING_TYPES = ("Split", "Flatten", "Reshape")
 
 
 @dataclass(eq=False)
@@ -40,6 +43,7 @@ class Site:
     tops: BlobVec
     loss_weights: list[float]
     parameters: list[Parameter] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)  # of the layer's blobs, as it made them
     learning: list[bool] = field(default_factory=list)  # for each parameter, whether this layer computes its gradient
     propagates: list[bool] = field(default_factory=list)  # the same for each bottom
     needs_backward: bool = False
@@ -102,9 +106,21 @@ class Wiring:
                 self._add(message, place, inputs)
         self.outputs = sorted(self._unread)
         self.inputs = [top for site in self.sites if site.message.type == "Input" for top in site.message.top]
+        self._lend_values()
+
+    def prepare(self) -> None:
+        """Get ready to run, which describing the net does not need."""
         self._check_memory()
         for site in self.sites:
             site.apply_loss_weights()
+
+    def _lend_values(self) -> None:
+        """As in Caffe, a write to such a layer's bottom shows in its tops, but not where a layer works in place."""
+        writers = Counter(blob for site in self.sites for blob in site.tops)
+        for site in self.sites:
+            for top in site.tops if site.message.type in SHARING_TYPES else ():
+                if writers[top] == 1:
+                    top.borrow(site.bottoms[0])
 
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
         kind, names = layer_class(message.type), list(message.top)
@@ -175,6 +191,7 @@ class Wiring:
             parameter.spec.MergeFrom(spec)
             parameter.users.append(site)
             site.parameters.append(parameter)
+            site.shapes.append(blob.shape)
             site.learning.append(spec.lr_mult != 0)
 
     def _check_memory(self) -> None:
@@ -193,6 +210,4 @@ def _share(parameter: Parameter, blob: Blob, spec: ParamSpec) -> None:
         here, there = getattr(spec, multiplier), getattr(parameter.spec, multiplier)
         agree = here == there or not (spec.HasField(multiplier) and parameter.spec.HasField(multiplier))  # type: ignore[arg-type]
         require(agree, f"{name} has {multiplier} {here:g} here, and {there:g} in an earlier layer")
-    if owner.shape != blob.shape:  # the filler must see the owner's shape
-        owner.values.read(owner.shape)
     blob.values, blob.gradient = owner.values, owner.gradient

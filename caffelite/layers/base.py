@@ -51,7 +51,7 @@ class BaseLayer:
         """Append a blob. Its filler runs when the values are first needed, so loading weights skips it."""
         blob = Blob(checked_shape(shape))
         spelled_out = filler is not None and filler.ByteSize() > 0
-        blob.values.pending = Filler(filler or FillerParameter(value=default), blob.shape, spelled_out)
+        blob.values.defer(Filler(filler or FillerParameter(value=default), blob.shape, spelled_out), blob.shape)
         self.blobs.append(blob)
 
     def differentiable(self, bottom: int) -> bool:

@@ -95,7 +95,7 @@ class DummyData(StreamLayer):
         for blob, shape, filler in zip(top, self._shapes, self._fillers):
             blob.reshape(shape)
             if filler.message.type == "constant":
-                blob.values.pending = filler
+                blob.values.defer(filler, blob.shape)
 
     def forward(self, bottom: BlobVec, top: BlobVec) -> None:
         cursor = self.cursor

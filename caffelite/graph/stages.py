@@ -1,0 +1,110 @@
+"""The two kinds of step in a pass: one eager layer, or a run of planned layers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+
+from caffelite.blob import Blob, BlobVec, Mirror
+from caffelite.cpu import Parameters
+from caffelite.errors import CaffeError, place_error
+from caffelite.graph.context import Context, Timing
+from caffelite.graph.segment import Segment
+from caffelite.graph.trace import Sink
+from caffelite.graph.wiring import Site
+from caffelite.layers.base import EagerLayer
+
+MOST_PARTS = 8
+
+
+class EagerStage:
+    def __init__(self, context: Context, site: Site) -> None:
+        assert isinstance(site.layer, EagerLayer)
+        self.context, self.site, self.layer = context, site, site.layer
+        self.start, self.end = site.index, site.index + 1
+        # Backward must see the tops as forward left them, whatever in-place layers did to them later.
+        self._overwritten = [top for top in site.tops if site.needs_backward and context.last_writer[top] > site.index]
+        self._tops = site.tops
+
+    def forward(self, start: int, end: int) -> None:
+        site, began = self.site, time.perf_counter()
+        try:
+            self.layer.reshape(site.bottoms, site.tops)
+            self.layer.forward(site.bottoms, site.tops)
+        except CaffeError as error:
+            place_error(error, site.place)
+            raise
+        if self._overwritten:
+            self._tops = BlobVec(_with_own_values(top) if top in self._overwritten else top for top in site.tops)
+        self._note("forward", began)
+
+    def backward(self, start: int, end: int, sink: Sink) -> None:
+        site, began = self.site, time.perf_counter()
+        if site.needs_backward:
+            bottoms = BlobVec(self._tops[site.tops.index(b)] if b in site.tops else b for b in site.bottoms)
+            try:
+                self.layer.backward(self._tops, list(site.propagates), bottoms)
+            except CaffeError as error:
+                place_error(error, site.place)
+                raise
+            self._note("backward", began)
+
+    def _note(self, direction: str, began: float) -> None:
+        if self.context.timings is not None:
+            self.context.timings.append(Timing(direction, (self.start,), time.perf_counter() - began))
+
+
+def _with_own_values(blob: Blob) -> Blob:
+    twin = copy.copy(blob)
+    twin.values = Mirror()
+    twin.data[...] = blob.values.read(blob.shape)
+    return twin
+
+
+class PlannedStage:
+    """A forward pass over part of it is a segment of its own. Backward goes through those that ran each layer last."""
+
+    def __init__(self, context: Context, start: int, end: int) -> None:
+        self.context, self.start, self.end = context, start, end
+        self._parameters = Parameters(keep_derived=not context.trains)
+        self._whole = self._latest = Segment(context, start, end, self._parameters)
+        self._ran_last = [self._whole] * (end - start)
+        self._parts: dict[tuple[int, int], Segment] = {}
+
+    def forward(self, start: int, end: int) -> None:
+        segment = self._whole if start == self.start and end == self.end else self._part(start, end)
+        if segment is not self._latest:
+            layers = slice(start - self.start, end - self.start)
+            for other in set(self._ran_last[layers]) - {segment}:
+                if other.hooks:  # its dropout masks are about to be drawn anew
+                    other.settle()
+            self._ran_last[layers], self._latest = [segment] * (end - start), segment
+        segment.forward()
+
+    def _part(self, start: int, end: int) -> Segment:
+        segment = self._ran_last[start - self.start]
+        if (segment.start, segment.end) != (start, end):
+            segment = self._parts.pop((start, end), None) or Segment(self.context, start, end, self._parameters)
+            self._parts[start, end] = segment
+            if len(self._parts) > MOST_PARTS:
+                del self._parts[next(iter(self._parts))]
+        return segment
+
+    def backward(self, start: int, end: int, sink: Sink) -> None:
+        if self._latest is self._whole:
+            self._whole.backward(start, end, sink)
+            return
+        for segment, layers in itertools.groupby(reversed(self._ran_last[start - self.start : end - self.start])):
+            first = end - len(list(layers))
+            segment.backward(first, end, sink)
+            end = first
+
+    @property
+    def segments(self) -> set[Segment]:
+        return {self._whole, *self._ran_last, *self._parts.values()}
+
+    def forget_plans(self) -> None:
+        self._parameters = Parameters(self._parameters.keep_derived)
+        for segment in self.segments:
+            segment.use(self._parameters)
