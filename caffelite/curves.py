@@ -19,7 +19,7 @@ _ITERATION = re.compile(
 )
 _OUTPUT = re.compile(r"(?:Train|Test) net output #\d+: ")
 _VALUE = re.compile(rf" = (?P<value>{_NUMBER})(?: \(\* {_NUMBER} = (?P<weighted>{_NUMBER}) loss\))?\s*$")
-_ACCURACY_NAME = re.compile(r"acc|top[-_ ]?\d", re.IGNORECASE)
+ACCURACY_NAME = re.compile(r"acc|top[-_ ]?\d", re.IGNORECASE)
 
 
 class Key(NamedTuple):
@@ -59,7 +59,7 @@ def read_curves(path: PathLike) -> dict[Key, Curve]:
             name, weighted = line[start.end() : output.start()], output["weighted"]
             if weighted and net == "train":
                 continue  # the "Iteration" line has the total, smoothed as the solver asks
-            key = Key(LOSS, net) if weighted else Key(ACCURACY if _ACCURACY_NAME.search(name) else OTHER, net, name)
+            key = Key(LOSS, net) if weighted else Key(ACCURACY if ACCURACY_NAME.search(name) else OTHER, net, name)
             total, count = totals.get(key, (0.0, 0))
             total, count = totals[key] = total + float(weighted or output["value"]), count + 1
             curves[key].add(iteration, total if weighted else total / count)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from caffelite.blob import Array
-from caffelite.cpu import Expr, Plan, Tensor, maximum, minimum
+from caffelite.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt
+from caffelite.cpu.kernels.row_norms import limit_row_norms
 from caffelite.errors import located, require
 from caffelite.graph.wiring import Parameter
 from caffelite.layers.convolution import Convolution, Deconvolution
@@ -35,23 +33,20 @@ def capped(parameter: Parameter, weights: Expr) -> Expr:
     return minimum(maximum(weights, -limit), limit) if limit else weights
 
 
-def _by_unit(parameter: Parameter) -> tuple[int, int, int, int]:
-    """The weights' shape as (groups, inputs, units, inputs): a unit's incoming weights lie along axes 1 and 3."""
-    layer, shape = parameter.users[0].layer, parameter.blob.shape
-    if isinstance(layer, Deconvolution):
-        return layer.groups, shape[0] // layer.groups, shape[1], math.prod(shape[2:])
-    if isinstance(layer, InnerProduct) and layer.transposed:
-        return 1, shape[0], shape[1], 1
-    return 1, 1, shape[0], math.prod(shape[1:])
-
-
 def record_max_norm(plan: Plan, parameter: Parameter) -> None:
-    limit = parameter.spec.max_norm
+    """Scale each unit's incoming weights back to the limit."""
+    limit, layer, shape = parameter.spec.max_norm, parameter.users[0].layer, parameter.blob.shape
+    if not limit:
+        return
+    weights = plan.parameter(parameter.blob)
+    if isinstance(layer, Deconvolution):
+        weights = plan.reshape(weights, (layer.groups, shape[0] // layer.groups, shape[1], math.prod(shape[2:])))
+        _shrink(plan, weights, plan.sum(weights * weights, (1, 3)), limit)
+    elif isinstance(layer, InnerProduct) and layer.transposed:
+        _shrink(plan, weights, plan.channel_sum(weights * weights).along(1, 2), limit)
+    else:
+        limit_row_norms(plan, plan.reshape(weights, (shape[0], math.prod(shape[1:]))), limit)
 
-    def shrink(weights: Array) -> None:
-        norms = np.sqrt(np.einsum("giuj,giuj->gu", weights, weights))
-        weights *= (limit / np.maximum(norms, limit))[:, None, :, None]
 
-    if limit:
-        weights: Tensor = plan.reshape(plan.parameter(parameter.blob), _by_unit(parameter))
-        plan.host(shrink, [], [weights])
+def _shrink(plan: Plan, weights: Tensor, squares: Tensor, limit: float) -> None:
+    plan.assign(weights, weights * plan.compute(limit / maximum(sqrt(squares), limit)))
