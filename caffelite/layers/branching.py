@@ -14,7 +14,7 @@ from caffelite.layers.planned import Gradients, Node, PlannedLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter, LayerParameter
 
 
-def _combined(plan: Plan, terms: Iterable[Expr], combine: Callable[[Expr, Expr], Expr] = operator.add) -> Tensor:
+def combined(plan: Plan, terms: Iterable[Expr], combine: Callable[[Expr, Expr], Expr] = operator.add) -> Tensor:
     """Term by term, so that each joins the pass that makes it."""
     total, *rest = terms
     for term in rest:
@@ -48,7 +48,7 @@ class Split(PlannedLayer):
         return node.bottoms * len(node.top_shapes)
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [_combined(plan, reversed(diffs))]
+        return [combined(plan, reversed(diffs))]
 
 
 @register("Concat")
@@ -93,15 +93,15 @@ class Eltwise(PlannedLayer):
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         if self.operation == EltwiseParameter.SUM:
-            return [_combined(plan, (x if c == 1 else x * c for x, c in zip(node.bottoms, self.coefficients)))]
-        return [_combined(plan, node.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
+            return [combined(plan, (x if c == 1 else x * c for x, c in zip(node.bottoms, self.coefficients)))]
+        return [combined(plan, node.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         xs, (y,), (dy,) = node.bottoms, node.tops, diffs
         if self.operation == EltwiseParameter.SUM:
             return [dy if c == 1 else plan.compute(dy * c) for c in self.coefficients]
         if self.operation == EltwiseParameter.PROD:
-            return [_combined(plan, [dy, *xs[:i], *xs[i + 1 :]], operator.mul) for i in range(len(xs))]
+            return [combined(plan, [dy, *xs[:i], *xs[i + 1 :]], operator.mul) for i in range(len(xs))]
         gradients: dict[int, Tensor] = {}
         for i in (1, 0, *range(2, len(xs))):  # the order in which Caffe breaks ties
             gradients[i], dy = (plan.compute(where(xs[i].equals(y), *shares)) for shares in ((dy, 0), (0, dy)))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor, Window, channel_window_sum, power, sqrt, sum_pool, where
+from caffelite.cpu import Expr, Plan, Tensor, Window, channel_window_sum, power, sqrt, sum_pool, where
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, Node, PlannedLayer
@@ -108,3 +108,36 @@ class BatchNorm(PlannedLayer):
         share = 1 / max(math.prod(y.shape[:1] + y.shape[2:]), 1)
         total, along_y = (plan.channel_sum(terms).along(1, y.ndim) for terms in (dy, dy * y))
         return [plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), node.top_shapes[0])]
+
+
+@register("MVN")
+class MVN(PlannedLayer):
+    """Standardises each channel of each sample, or each whole sample. The top always has 4 axes, as in Caffe."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.mvn_param
+        self.scales, self.eps = settings.normalize_variance, settings.eps
+        self.axes = range(1 if settings.across_channels else 2, 4)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(len(bottoms[0]) <= 4, f"the bottom may have up to 4 axes, not {bottoms[0]}")
+        return [(*bottoms[0], 1, 1, 1, 1)[:4]]
+
+    def _mean(self, plan: Plan, terms: Expr, shape: Shape) -> Expr:
+        return plan.sum(terms, self.axes) * (1 / max(math.prod(shape[axis] for axis in self.axes), 1))
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x = plan.reshape(node.bottoms[0], node.top_shapes[0])
+        centred = plan.compute(x - self._mean(plan, x, x.shape))
+        if not self.scales:
+            return [centred]
+        node.saved = plan.compute(1 / (sqrt(self._mean(plan, centred * centred, x.shape)) + self.eps))
+        return [plan.compute(centred * node.saved)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        (y,), (dy,) = node.tops, diffs
+        dx = dy - self._mean(plan, dy, y.shape)
+        if self.scales:
+            dx = (dx - y * self._mean(plan, y * dy, y.shape)) * node.saved
+        return [plan.reshape(plan.compute(dx), node.bottoms[0].shape)]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from caffelite.blob import Shape
 from caffelite.cpu import Plan, Tensor, Window, as_float, max_pool, spread, sum_pool, unpool
 from caffelite.errors import require
+from caffelite.layers import stochastic_pooling
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
-from caffelite.proto.caffe_pb2 import LayerParameter, PoolingParameter
+from caffelite.layers.branching import combined, cut, join
+from caffelite.layers.planned import Gradients, Node, Stochastic
+from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, PoolingParameter
 
 
 def _pair(settings: PoolingParameter, field: str) -> Shape:
@@ -59,16 +63,59 @@ def pool_gradient(plan: Plan, dy: Tensor, window: Window, size: Shape, average: 
     return unpool(plan, dy, saved, window, size)
 
 
+def _require_images(shape: Shape) -> None:
+    require(len(shape) == 4, f"the bottom must have 4 axes (images, channels, height, width), not {shape}")
+
+
+class _Pools(Stochastic):
+    """Pools by any of the three methods. Only STOCHASTIC in TRAIN draws random numbers, and so has a state."""
+
+    def __init__(self, message: LayerParameter, method: int) -> None:
+        super().__init__(message)
+        self.method, self.draws = method, method == PoolingParameter.STOCHASTIC and message.phase == TRAIN
+
+    def before_forward(self) -> None:
+        if self.draws:
+            super().before_forward()
+
+    def get_state(self) -> Any:
+        return super().get_state() if self.draws else None
+
+    def set_state(self, state: Any) -> None:
+        if self.draws:
+            super().set_state(state)
+
+    def check_pad(self, kernel: Shape, pad: Shape) -> None:
+        require(all(np.less(pad, kernel)), f"the pad {pad} must be smaller than the kernel {kernel}")
+        require(
+            not any(pad) or self.method != PoolingParameter.STOCHASTIC, f"STOCHASTIC pooling takes no pad, not {pad}"
+        )
+
+    def pooled(self, plan: Plan, x: Tensor, window: Window, size: Shape) -> tuple[Tensor, Any]:
+        if self.method != PoolingParameter.STOCHASTIC:
+            return pool(plan, x, window, size, self.method == PoolingParameter.AVE)
+        if self.draws:
+            return stochastic_pooling.draw(plan, x, window, size, self.key)
+        return stochastic_pooling.expectation(plan, x, window, size)
+
+    def gradient(self, plan: Plan, x: Tensor, y: Tensor, dy: Tensor, window: Window, saved: Any) -> Tensor:
+        if self.method != PoolingParameter.STOCHASTIC:
+            return pool_gradient(plan, dy, window, x.shape[2:], self.method == PoolingParameter.AVE, saved)
+        if self.draws:
+            return stochastic_pooling.draw_gradient(plan, x, dy, window, saved)
+        return stochastic_pooling.expectation_gradient(plan, x, y, dy, window, saved)
+
+
 @register("Pooling")
-class Pooling(PlannedLayer):
-    """The maximum or the mean of each window. A second top tells where in its plane each maximum was."""
+class Pooling(_Pools):
+    """The maximum, the mean or a random one of each window. A second top tells where in its plane each maximum was."""
 
     top_count = (1, 2)
 
     def __init__(self, message: LayerParameter) -> None:
-        super().__init__(message)
         settings = message.pooling_param
-        self.method, self.is_global = settings.pool, settings.global_pooling
+        super().__init__(message, settings.pool)
+        self.is_global = settings.global_pooling
         self.rounds_up = settings.round_mode == PoolingParameter.CEIL and settings.ceil_mode
         self.kernel, self.stride, self.pad = (_pair(settings, field) for field in ("kernel_size", "stride", "pad"))
         if self.is_global:
@@ -78,9 +125,7 @@ class Pooling(PlannedLayer):
             )
         else:
             require(all(self.kernel + self.stride), "pooling_param needs a kernel_size and a stride above 0")
-            require(
-                all(np.less(self.pad, self.kernel)), f"the pad {self.pad} must be smaller than the kernel {self.kernel}"
-            )
+            self.check_pad(self.kernel, self.pad)
         require(len(message.top) < 2 or self.method == PoolingParameter.MAX, "only MAX pooling has a second top")
 
     def window(self, shape: Shape) -> Window:
@@ -88,14 +133,56 @@ class Pooling(PlannedLayer):
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         shape = bottoms[0]
-        require(len(shape) == 4, f"the bottom must have 4 axes (images, channels, height, width), not {shape}")
+        _require_images(shape)
         return [shape[:2] + pooled_size(shape[2:], self.window(shape), self.rounds_up)] * len(self.message.top)
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x, average = node.bottoms[0], self.method == PoolingParameter.AVE
-        y, node.saved = pool(plan, x, self.window(x.shape), node.top_shapes[0][2:], average)
+        x = node.bottoms[0]
+        y, node.saved = self.pooled(plan, x, self.window(x.shape), node.top_shapes[0][2:])
         return [y, plan.compute(as_float(node.saved))] if len(node.top_shapes) == 2 else [y]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        shape, average = node.bottoms[0].shape, self.method == PoolingParameter.AVE
-        return [pool_gradient(plan, diffs[0], self.window(shape), shape[2:], average, node.saved)]
+        x = node.bottoms[0]
+        return [self.gradient(plan, x, node.tops[0], diffs[0], self.window(x.shape), node.saved)]
+
+
+@register("SPP")
+class SPP(_Pools):
+    """Pools into 1, 2 x 2, 4 x 4... bins, and joins them into one vector for each image."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message, message.spp_param.pool)
+        self.height = message.spp_param.pyramid_height
+        require(0 < self.height <= 16, f"pyramid_height is {self.height}; it must be from 1 to 16")
+
+    def levels(self, shape: Shape) -> list[tuple[Window, Shape]]:
+        """Each level's window and pooled size."""
+        levels = []
+        for bins in (2**level for level in range(self.height)):
+            kernel = tuple(-(-length // bins) for length in shape[2:])
+            pad = tuple((own * bins - length + 1) // 2 for own, length in zip(kernel, shape[2:]))
+            require(all(np.less(pad, kernel)), f"the size {shape[2:]} does not fill {bins} bins; lower pyramid_height")
+            self.check_pad(kernel, pad)
+            window = Window(kernel, kernel, pad, (1, 1))
+            levels.append((window, pooled_size(shape[2:], window)))
+        return levels
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        shape = bottoms[0]
+        _require_images(shape)
+        bins = sum(math.prod(size) for _, size in self.levels(shape))
+        return [(shape[0], shape[1] * bins) if self.height > 1 else (*shape[:2], 1, 1)]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x = plan.channels_last(node.bottoms[0])
+        node.saved = [(window, *self.pooled(plan, x, window, size)) for window, size in self.levels(x.shape)]
+        vectors = [plan.reshape(y, (x.shape[0], math.prod(y.shape[1:]))) for _, y, _ in node.saved]
+        return [plan.reshape(join(plan, vectors, 1), node.top_shapes[0])]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        parts = cut(diffs[0], 1, [math.prod(y.shape[1:]) for _, y, _ in node.saved])
+        gradients = [
+            self.gradient(plan, node.bottoms[0], y, plan.reshape(dy, y.shape), window, saved)
+            for dy, (window, y, saved) in zip(parts, node.saved)
+        ]
+        return [combined(plan, gradients)]

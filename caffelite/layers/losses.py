@@ -1,0 +1,234 @@
+"""The losses besides SoftmaxWithLoss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from caffelite.blob import Array, Shape
+from caffelite.cpu import Expr, Plan, Tensor, log, maximum, sigmoid, sqrt, where
+from caffelite.errors import require
+from caffelite.formats.blobs import read_blob
+from caffelite.layers.activations import softplus
+from caffelite.layers.base import canonical_axis, register
+from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.softmax import softmax
+from caffelite.proto.caffe_pb2 import HingeLossParameter, LayerParameter, LossParameter
+
+LEAST_PROBABILITY = 1e-20  # keeps logarithms finite
+
+
+def _rows(shape: Shape) -> Shape:
+    """The shape as [samples, values]."""
+    return math.prod(shape[:1]), math.prod(shape[1:])
+
+
+def _total(plan: Plan, terms: Expr) -> Tensor:
+    values = terms if isinstance(terms, Tensor) else plan.compute(terms)
+    return plan.reshape(plan.sum(values, range(values.ndim)), ())
+
+
+def _per_sample(x: Tensor) -> float:
+    return 1 / max(_rows(x.shape)[0], 1)
+
+
+def _checked_labels(plan: Plan, labels: Tensor, classes: int) -> Tensor:
+    """One label for each sample, as a column. Each pass checks them."""
+
+    def check(labels: Array) -> None:
+        class_indices(labels, classes)
+
+    plan.host(check, [labels])
+    return plan.reshape(labels, (labels.size, 1))
+
+
+class _Loss(PlannedLayer):
+    bottom_count, is_loss = (2, 2), True
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom == 0
+
+
+class _ElementwiseLoss(_Loss):
+    """Compares its bottoms value by value. Their shapes may differ."""
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(_rows(bottoms[0]) == _rows(bottoms[1]), f"the bottoms {bottoms} need the same samples and values")
+        return [()]
+
+
+@register("EuclideanLoss")
+class EuclideanLoss(_ElementwiseLoss):
+    def differentiable(self, bottom: int) -> bool:
+        return True
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        a, b = node.bottoms
+        gap = node.saved = plan.compute(a - plan.reshape(b, a.shape))
+        return [plan.compute(_total(plan, gap * gap) * (_per_sample(a) / 2))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        a, b = node.bottoms
+        slope = node.saved * (diffs[0].along(0, a.ndim) * _per_sample(a))
+        return [plan.compute(slope), plan.reshape(plan.compute(-slope), b.shape)]
+
+
+@register("SigmoidCrossEntropyLoss")
+class SigmoidCrossEntropyLoss(_ElementwiseLoss):
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.rules = LossRules(message.loss_param, LossParameter.BATCH_SIZE)
+
+    def _counted(self, terms: Expr, targets: Tensor) -> Expr:
+        return terms if self.rules.ignored is None else where(targets.equals(float(self.rules.ignored)), 0, terms)
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        x, divisor = node.bottoms[0], Tensor.empty(())
+        targets = plan.reshape(node.bottoms[1], x.shape)
+
+        def count(targets: Array, divisor: Array) -> None:
+            divisor[()] = self.rules.divisor(targets, _rows(x.shape)[0])
+
+        plan.host(count, [targets], [divisor])
+        node.saved = targets, divisor
+        return [plan.compute(_total(plan, self._counted(softplus(x) - x * targets, targets)) / divisor)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        x, (targets, divisor) = node.bottoms[0], node.saved
+        scale = plan.compute(diffs[0] / divisor).along(0, x.ndim)
+        return [plan.compute(self._counted((sigmoid(x) - targets) * scale, targets))]
+
+
+class _SampleLoss(_Loss):
+    """Takes each sample's values as the scores of its classes."""
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        label_shape(_rows(bottoms[0]), 1, bottoms[1])
+        return [()]
+
+    def _scores(self, plan: Plan, node: Node) -> tuple[Tensor, Expr]:
+        """The scores as a matrix, and whether each is its sample's label."""
+        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
+        return scores, class_numbers(scores, 1).equals(_checked_labels(plan, node.bottoms[1], scores.shape[1]))
+
+    def _gradients(self, plan: Plan, node: Node, dy: Tensor, slope: Expr) -> Gradients:
+        x = node.bottoms[0]
+        return [plan.reshape(plan.compute(slope * (dy.along(0, 2) * _per_sample(x))), x.shape)]
+
+
+@register("HingeLoss")
+class HingeLoss(_SampleLoss):
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        scores, is_label = self._scores(plan, node)
+        side = where(is_label, -1, 1)
+        margin = maximum(1 + scores * side, 0)
+        squared = self.message.hinge_loss_param.norm == HingeLossParameter.L2
+        node.saved = 2 * margin * side if squared else where(margin > 0, side, 0)
+        return [plan.compute(_total(plan, margin * margin if squared else margin) * _per_sample(scores))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return self._gradients(plan, node, diffs[0], node.saved)
+
+
+@register("MultinomialLogisticLoss")
+class MultinomialLogisticLoss(_SampleLoss):
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        scores, is_label = self._scores(plan, node)
+        own = Tensor.empty((scores.shape[0], 1))
+
+        def pick(scores: Array, labels: Array, own: Array) -> None:
+            own[:, 0] = scores[np.arange(len(scores)), labels.astype(np.intp).ravel()]
+
+        plan.host(pick, [scores, node.bottoms[1]], [own])
+        probability = maximum(own, LEAST_PROBABILITY)
+        node.saved = where(is_label, plan.compute(-1 / probability), 0)
+        return [plan.compute(_total(plan, -log(probability)) * _per_sample(scores))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return self._gradients(plan, node, diffs[0], node.saved)
+
+
+@register("ContrastiveLoss")
+class ContrastiveLoss(_Loss):
+    """Draws pairs with label 1 together, and pushes pairs with label 0 at least `margin` apart."""
+
+    bottom_count = (3, 3)
+    LEAST_DISTANCE = 1e-4  # added to it in the gradient, as in Caffe
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom < 2
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(_rows(bottoms[0]) == _rows(bottoms[1]), f"the bottoms {bottoms[:2]} need the same samples and values")
+        label_shape(_rows(bottoms[0]), 1, bottoms[2])
+        return [()]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        settings, similar = self.message.contrastive_loss_param, _checked_labels(plan, node.bottoms[2], 2) > 0
+        a, b = (plan.reshape(x, _rows(x.shape)) for x in node.bottoms[:2])
+        gap = plan.compute(a - b)
+        square = plan.sum(gap * gap, [1])
+        if settings.legacy_version:
+            penalty = maximum(settings.margin - square, 0)
+            push = where(penalty > 0, 1, 0)
+        else:
+            shortfall = maximum(settings.margin - sqrt(square), 0)
+            penalty, push = shortfall * shortfall, shortfall / (sqrt(square) + self.LEAST_DISTANCE)
+        node.saved = gap, where(similar, 1, -push)
+        return [plan.compute(_total(plan, where(similar, square, penalty)) * (_per_sample(a) / 2))]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        gap, pull = node.saved
+        slope = gap * plan.compute(pull * diffs[0].along(0, 2) * _per_sample(gap))
+        return [plan.reshape(plan.compute(own), x.shape) for own, x in zip((slope, -slope), node.bottoms)]
+
+
+@register("InfogainLoss")
+class InfogainLoss(_Loss):
+    """Softmax, then each class's log probability weighted by the label's row of a matrix."""
+
+    bottom_count, top_count = (2, 3), (1, 2)
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.rules, settings = LossRules(message.loss_param), message.infogain_loss_param
+        self.axis = settings.axis
+        if len(message.bottom) < 3:
+            require(settings.source, "give the matrix as a third bottom, or as a source in infogain_loss_param")
+            self.matrix = Tensor.of(read_blob(settings.source))
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        axis, matrix = canonical_axis(self.axis, bottoms[0]), bottoms[2] if bottoms[2:] else self.matrix.shape
+        classes = bottoms[0][axis]
+        label_shape(bottoms[0], axis, bottoms[1])
+        require(
+            0 < math.prod(matrix) == classes**2, f"{classes} classes need a square matrix of that size, not {matrix}"
+        )
+        return [(), bottoms[0]][: len(self.message.top)]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        (scores, labels, *matrix), ignored = node.bottoms, self.rules.ignored
+        axis, classes = self.axis % scores.ndim, scores.shape[self.axis]
+        last = (*range(axis), *range(axis + 1, scores.ndim), axis)
+        gains, divisor = Tensor.empty(scores.shape, last), Tensor.empty(())
+
+        def look_up(labels: Array, matrix: Array, gains: Array, divisor: Array) -> None:
+            labels = labels.reshape(gains.shape[:-1])
+            np.take(matrix.reshape(classes, classes), class_indices(labels, classes, ignored), 0, gains, "clip")
+            if ignored is not None:
+                gains[labels == ignored] = 0
+            divisor[()] = self.rules.divisor(labels, math.prod(scores.shape[:axis]))
+
+        plan.host(look_up, [labels, *(matrix or [self.matrix])], [gains.transpose(*last), divisor])
+        probabilities = softmax(plan, scores, axis)
+        node.saved = probabilities, gains, divisor
+        loss = plan.compute(_total(plan, -log(maximum(probabilities, LEAST_PROBABILITY)) * gains) / divisor)
+        return [loss, probabilities][: len(node.top_shapes)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        probabilities, gains, divisor = node.saved
+        scale = plan.compute(diffs[0] / divisor).along(0, gains.ndim)
+        return [plan.compute((probabilities * plan.sum(gains, [self.axis % gains.ndim]) - gains) * scale)]

@@ -1,0 +1,270 @@
+"""Recurrent layers, unrolled over [steps, streams, ...].
+
+One product takes in all the steps' inputs. Each step then costs one product with the recurrent weights and one pass.
+The second bottom, `cont`, multiplies the state that a step takes over, so 0 starts a new sequence.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from caffelite.blob import Array, Shape
+from caffelite.cpu import Expr, Plan, Tensor, matmul, sigmoid, tanh, where
+from caffelite.errors import require
+from caffelite.layers.base import register
+from caffelite.layers.branching import cut, join
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+
+def _merged(plan: Plan, x: Tensor, axes: int = 2) -> Tensor:
+    """A matrix whose rows are the first `axes` axes."""
+    return plan.reshape(x, (math.prod(x.shape[:axes]), math.prod(x.shape[axes:])))
+
+
+def _quarters(gates: Tensor) -> list[Tensor]:
+    return cut(gates, 1, [gates.shape[1] // 4] * 4)
+
+
+class _Cell(NamedTuple):
+    """One LSTM step. All are [streams, outputs] but `cont`, which is a column."""
+
+    cont: Tensor
+    before: Tensor
+    admit: Tensor
+    keep: Tensor
+    emit: Tensor
+    candidate: Tensor
+    memory: Tensor
+    squashed: Tensor
+    hidden: Tensor
+
+    @staticmethod
+    def step(plan: Plan, gates: Sequence[Expr], before: Tensor, cont: Tensor) -> _Cell:
+        admit, keep, emit, candidate = (plan.compute(f(x), (0, 1)) for f, x in zip([sigmoid] * 3 + [tanh], gates))  # type: ignore[operator]
+        memory = plan.compute(admit * candidate + where(cont.equals(0), 0, cont * keep) * before)
+        squashed = plan.compute(tanh(memory))
+        return _Cell(cont, before, admit, keep, emit, candidate, memory, squashed, plan.compute(emit * squashed))
+
+    def back(self, plan: Plan, d_hidden: Tensor, d_memory: Tensor, d_gates: Tensor) -> Tensor:
+        """Fill `d_gates`, and return the gradient of the memory before."""
+        total = plan.compute(d_memory + d_hidden * self.emit * (1 - self.squashed * self.squashed), (0, 1))
+        d_before = plan.compute(total * self.keep * self.cont)
+        slopes = (
+            total * self.candidate * self.admit * (1 - self.admit),
+            d_before * self.before * (1 - self.keep),
+            d_hidden * self.squashed * self.emit * (1 - self.emit),
+            total * self.admit * (1 - self.candidate * self.candidate),
+        )
+        for part, slope in zip(_quarters(d_gates), slopes):
+            plan.assign_part(part, slope)
+        return d_before
+
+
+@register("LSTMUnit")
+class LSTMUnit(PlannedLayer):
+    """One LSTM step without its products: from the memory, the gates' inputs and `cont`, the new memory and output."""
+
+    bottom_count, top_count = (3, 3), (2, 2)
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom < 2
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        streams, size = (*bottoms[0], 0, 0, 0)[1:3]
+        wanted = [(1, streams, size), (1, streams, 4 * size), (1, streams)]
+        require(bottoms == wanted, f"the bottoms must be (1, N, D), (1, N, 4 * D) and (1, N), not {bottoms}")
+        return bottoms[:1] * 2
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        before, gates, cont = (_merged(plan, x) for x in node.bottoms)
+        cell = node.saved = _Cell.step(plan, _quarters(gates), before, cont)
+        return [cell.memory.along(1, 3), cell.hidden.along(1, 3)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        (d_memory, d_hidden), d_gates = (_merged(plan, dy) for dy in diffs), Tensor.empty(node.bottoms[1].shape[1:])
+        return [node.saved.back(plan, d_hidden, d_memory, d_gates).along(1, 3), d_gates.along(1, 3)]
+
+
+class _Unrolled(NamedTuple):
+    """What the backward pass needs. Matrices have a row for each step and stream."""
+
+    x: Tensor
+    cont: Tensor
+    first: Tensor  # the hidden state before the first step
+    hidden: Tensor
+    steps: list[Any]
+
+
+class _Recurrent(PlannedLayer):
+    """The bottoms are the sequence, `cont`, perhaps a static input, and with `expose_hidden` the first state."""
+
+    bottom_count, top_count, repeatable = (2, 5), (1, 3), False
+    gate_count: ClassVar[int]
+    state_count: ClassVar[int]  # the hidden state comes first
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.settings = message.recurrent_param
+        self.outputs, self.exposed = self.settings.num_output, self.state_count * self.settings.expose_hidden
+        require(self.outputs > 0, "recurrent_param needs a num_output above 0")
+        self.statics = len(message.bottom) - 2 - self.exposed
+        require(
+            self.statics in (0, 1) and len(message.top) == 1 + self.exposed,
+            f"with this expose_hidden, give {2 + self.exposed} or {3 + self.exposed} bottoms, {1 + self.exposed} tops",
+        )
+        self.first = self.last = np.zeros((self.state_count, 0, self.outputs), np.float32)
+
+    def step(
+        self, plan: Plan, given: Tensor, fed_back: Tensor, cont: Tensor, state: list[Tensor]
+    ) -> tuple[list[Tensor], Any]:
+        """The next state from the two products, and what `step_back` needs."""
+        raise NotImplementedError
+
+    def step_back(self, plan: Plan, saved: Any, d_state: list[Tensor], d_gates: Tensor) -> list[Tensor]:
+        """Fill `d_gates`, and return the gradients of the state before, but for the hidden one."""
+        raise NotImplementedError
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom != 1
+
+    def _widths(self, bottoms: list[Shape]) -> list[int]:
+        return [math.prod(bottoms[0][2:]), *(math.prod(shape[1:]) for shape in bottoms[2 : 2 + self.statics])]
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        self.widths, gates = self._widths(bottoms), self.gate_count * self.outputs
+        self.add_parameter([gates, self.widths[0]], self.settings.weight_filler)
+        self.add_parameter([gates], self.settings.bias_filler)
+        for width in (*self.widths[1:], self.outputs):
+            self.add_parameter([gates, width], self.settings.weight_filler)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        x, cont, *rest = bottoms
+        require(len(x) >= 2 and x[0] > 0, f"the first bottom must be (steps, streams, ...) with some steps, not {x}")
+        require(cont == x[:2], f"the second bottom must be (steps, streams), here {x[:2]}, not {cont}")
+        state, widths = (1, x[1], self.outputs), self._widths(bottoms)
+        require(all(own[:1] == x[1:2] for own in rest[: self.statics]), f"the static input must have {x[1]} streams")
+        require(all(own == state for own in rest[self.statics :]), f"the first state must have the shape {state}")
+        require(widths == self.widths, f"the inputs have {widths} values a stream, but the weights take {self.widths}")
+        return [(*cont, self.outputs)] + [state] * self.exposed
+
+    def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
+        return 2 * math.prod(tops[0]) * self.gate_count * (self.widths[0] + self.outputs)
+
+    def before_forward(self) -> None:
+        self.first = self.last
+
+    def get_state(self) -> Any:
+        return self.last.tolist()
+
+    def set_state(self, state: Any) -> None:
+        self.last = np.array(state, np.float32).reshape(self.state_count, -1, self.outputs)
+
+    def _recall(self, *state: Array) -> None:
+        for part, known in zip(state, self.first):
+            part[: len(known)], part[len(known) :] = known[: len(part)], 0
+
+    def _remember(self, *state: Array) -> None:
+        self.last = np.array(state)
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        (count, streams), (weights, bias), recurrent = (
+            node.bottoms[1].shape,
+            node.params[:2],
+            node.params[2 + self.statics],
+        )
+        x, cont, rows = _merged(plan, node.bottoms[0]), _merged(plan, node.bottoms[1]), [streams] * count
+        given = plan.compute(matmul(plan, x, weights.T) + bias.along(1, 2))
+        if self.statics:
+            static = matmul(plan, _merged(plan, node.bottoms[2], 1), node.params[2].T)
+            given = _merged(plan, plan.compute(plan.reshape(given, (count, *static.shape)) + static.along(1, 3)))
+        state = [_merged(plan, part) for part in node.bottoms[2 + self.statics :]]
+        if not self.exposed:
+            state = [Tensor.empty((streams, self.outputs)) for _ in range(self.state_count)]
+            plan.host(self._recall, [], state)
+        hiddens, steps = state[:1], []
+        for own, own_cont in zip(cut(given, 0, rows), cut(cont, 0, rows)):
+            state, saved = self.step(plan, own, matmul(plan, state[0], recurrent.T), own_cont, state)
+            hiddens.append(state[0])
+            steps.append(saved)
+        hidden = join(plan, hiddens[1:], 0)
+        if not self.exposed:
+            plan.host(self._remember, state)
+        node.saved = _Unrolled(x, cont, hiddens[0], hidden, steps)
+        return [plan.reshape(y, shape) for y, shape in zip([hidden, *state], node.top_shapes)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        (x, cont, first, hidden, steps), (count, streams) = node.saved, node.bottoms[1].shape
+        # Transposed once, the weights need no packing in any step's product.
+        recurrent = plan.contiguous(node.params[2 + self.statics].T).T
+        d_gates = Tensor.empty((count * streams, recurrent.shape[0]))
+        d_state = [_merged(plan, dy) for dy in diffs[1:]] or [plan.full(first.shape, 0)] * self.state_count
+        by_step = (cut(whole, 0, [streams] * count) for whole in (_merged(plan, diffs[0]), cont, d_gates))
+        for saved, dy, own_cont, own in reversed(list(zip(steps, *by_step))):
+            others = self.step_back(plan, saved, [plan.compute(d_state[0] + dy), *d_state[1:]], own)
+            d_state = [plan.compute(matmul(plan, own, recurrent) * own_cont), *others]
+
+        taken_over = plan.compute(join(plan, [first, hidden.narrow(0, 0, (count - 1) * streams)], 0) * cont)
+        inputs: list[Tensor | None] = [matmul(plan, d_gates, node.params[0]), None]
+        params = [matmul(plan, d_gates.T, x), plan.channel_sum(d_gates)]
+        if self.statics:
+            d_static = _merged(plan, plan.sum(plan.reshape(d_gates, (count, streams, d_gates.shape[1])), [0]))
+            inputs.append(matmul(plan, d_static, node.params[2]))
+            params.append(matmul(plan, d_static.T, _merged(plan, node.bottoms[2], 1)))
+        shaped = [dx and plan.reshape(dx, own.shape) for dx, own in zip([*inputs, *d_state], node.bottoms)]
+        return [*shaped, *params, matmul(plan, d_gates.T, taken_over)]
+
+
+@register("LSTM")
+class LSTM(_Recurrent):
+    gate_count, state_count = 4, 2
+
+    def step(
+        self, plan: Plan, given: Tensor, fed_back: Tensor, cont: Tensor, state: list[Tensor]
+    ) -> tuple[list[Tensor], Any]:
+        cell = _Cell.step(plan, [a + b * cont for a, b in zip(_quarters(given), _quarters(fed_back))], state[1], cont)
+        return [cell.hidden, cell.memory], cell
+
+    def step_back(self, plan: Plan, saved: Any, d_state: list[Tensor], d_gates: Tensor) -> list[Tensor]:
+        return [saved.back(plan, *d_state, d_gates)]
+
+
+@register("RNN")
+class RNN(_Recurrent):
+    """The hidden state is a tanh of the two products. The top is a tanh of one more product with it."""
+
+    gate_count, state_count = 1, 1
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        super().setup(bottoms)
+        self.add_parameter([self.outputs, self.outputs], self.settings.weight_filler)
+        self.add_parameter([self.outputs], self.settings.bias_filler)
+
+    def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
+        return super().flops(bottoms, tops) + 2 * math.prod(tops[0]) * self.outputs
+
+    def step(
+        self, plan: Plan, given: Tensor, fed_back: Tensor, cont: Tensor, state: list[Tensor]
+    ) -> tuple[list[Tensor], Any]:
+        hidden = plan.compute(tanh(fed_back * cont + given))
+        return [hidden], hidden
+
+    def step_back(self, plan: Plan, saved: Any, d_state: list[Tensor], d_gates: Tensor) -> list[Tensor]:
+        plan.assign_part(d_gates, d_state[0] * (1 - saved * saved))
+        return []
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        (hidden, *state), (weights, bias) = super().forward(plan, node), node.params[-2:]
+        y = plan.compute(tanh(matmul(plan, node.saved.hidden, weights.T) + bias.along(1, 2)))
+        return [plan.reshape(y, hidden.shape), *state]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        y = _merged(plan, node.tops[0])
+        dy = plan.compute(_merged(plan, diffs[0]) * (1 - y * y))
+        d_hidden = plan.reshape(matmul(plan, dy, node.params[-2]), node.top_shapes[0])
+        own = [matmul(plan, dy.T, node.saved.hidden), plan.channel_sum(dy)]
+        return [*super().backward(plan, node, [d_hidden, *diffs[1:]]), *own]

@@ -1,0 +1,150 @@
+"""Layers that pick rows by the values of a bottom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from caffelite.blob import Array, BlobVec, Shape
+from caffelite.cpu import Plan, Tensor
+from caffelite.errors import require
+from caffelite.layers.base import MANY, EagerLayer, register
+from caffelite.layers.labels import class_indices
+from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+
+def _matrix(x: Tensor) -> Tensor:
+    """A dense tensor whose first axis is outermost, with each row's values in the order that they lie in."""
+    width = math.prod(x.shape[1:])
+    return x.view((x.shape[0], width), (width, 1))
+
+
+def _rows_outermost(x: Tensor) -> Shape:
+    return (0, *(axis for axis in x.order if axis))
+
+
+def take_rows(plan: Plan, table: Tensor, indices: Tensor) -> Tensor:
+    def take(table: Array, indices: Array, rows: Array) -> None:
+        np.take(table, class_indices(indices, len(table), what="index").ravel(), 0, rows, "clip")
+
+    order = _rows_outermost(table)
+    rows = Tensor.empty((indices.size, *table.shape[1:]), order)
+    plan.host(take, [_matrix(plan.dense(table, order)), indices], [_matrix(rows)])
+    return rows
+
+
+def _add_rows(rows: Array, indices: Array, table: Array) -> None:
+    """Rows with one index are added in pairs, round after round, which is many times faster than `np.add.at`."""
+    targets = class_indices(indices, len(table), what="index").ravel()
+    order = targets.argsort(kind="stable")
+    targets, rows = targets[order], rows[order]
+    ranks = np.arange(len(targets)) - targets.searchsorted(targets)
+    for level in range(int(ranks.max(initial=0)).bit_length()):
+        step = 1 << level
+        (seconds,) = (ranks % (2 * step) == step).nonzero()
+        rows[seconds - step] += rows[seconds]
+    table.fill(0)
+    table[targets[ranks == 0]] = rows[ranks == 0]
+
+
+def add_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
+    """The gradient of `take_rows`, for a table of `count` rows."""
+    order = _rows_outermost(rows)
+    table = Tensor.empty((count, *rows.shape[1:]), order)
+    plan.host(_add_rows, [_matrix(plan.dense(rows, order)), indices], [_matrix(table)])
+    return table
+
+
+@register("Embed")
+class Embed(PlannedLayer):
+    """A learned vector for each index."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.settings = message.embed_param
+        self.inputs, self.outputs = self.settings.input_dim, self.settings.num_output
+        require(self.inputs and self.outputs, "embed_param needs an input_dim and a num_output above 0")
+
+    def differentiable(self, bottom: int) -> bool:
+        return False
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        self.add_parameter([self.inputs, self.outputs], self.settings.weight_filler)
+        if self.settings.bias_term:
+            self.add_parameter([self.outputs], self.settings.bias_filler)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        return [(*bottoms[0], self.outputs)]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        weights, *bias = node.params
+        y = take_rows(plan, weights, node.bottoms[0])
+        return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, node.top_shapes[0])]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        dy = plan.reshape(diffs[0], (node.bottoms[0].size, self.outputs))
+        return [None, add_rows(plan, dy, node.bottoms[0], self.inputs), plan.channel_sum(dy)]
+
+
+@register("BatchReindex")
+class BatchReindex(PlannedLayer):
+    """The samples of the first bottom that the second one lists."""
+
+    bottom_count = (2, 2)
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(
+            bottoms[0] and len(bottoms[1]) == 1, f"the bottoms must be a batch and a vector of indices, not {bottoms}"
+        )
+        return [bottoms[1] + bottoms[0][1:]]
+
+    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+        return [take_rows(plan, *node.bottoms)]
+
+    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+        return [add_rows(plan, diffs[0], node.bottoms[1], node.bottoms[0].shape[0])]
+
+
+@register("Filter")
+class Filter(EagerLayer):
+    """Keeps the samples of each bottom for which the last bottom is not zero."""
+
+    bottom_count, top_count = (2, MANY), (1, MANY)
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom < len(self.message.top)
+
+    def setup(self, bottom: BlobVec, top: BlobVec) -> None:
+        require(len(top) == len(bottom) - 1, f"{len(bottom)} bottoms need {len(bottom) - 1} tops, not {len(top)}")
+        require(not set(top) & set(bottom), "Filter cannot work in place; give its tops names of their own")
+        self.kept: Array | None = None
+
+    def reshape(self, bottom: BlobVec, top: BlobVec) -> None:
+        selector = bottom[-1]
+        require(
+            all(blob.shape[:1] == (selector.count,) for blob in bottom),
+            f"the last bottom must have one value for each sample of the others, not {[blob.shape for blob in bottom]}",
+        )
+        # The later layers are set up for a batch with every sample kept.
+        values = np.ones(selector.count) if self.kept is None else selector.values.read(selector.shape)
+        self.kept = np.flatnonzero(values)
+        for x, y in zip(bottom, top):
+            y.resize((len(self.kept), *x.shape[1:]))
+
+    def forward(self, bottom: BlobVec, top: BlobVec) -> None:
+        assert self.kept is not None
+        for x, y in zip(bottom, top):
+            np.take(x.values.read(x.shape), self.kept, 0, y.data, "clip")
+
+    def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
+        for slot, x in enumerate(bottom):
+            if propagate_down[slot]:
+                x.diff.fill(0)
+                if slot < len(top):
+                    x.diff[self.kept] = top[slot].gradient.read(top[slot].shape)
