@@ -191,6 +191,9 @@ class Net:
             log.warning(
                 "The inputs' diffs stay zero. To compute them, add force_backward: true to %s.", self._file.source
             )
+        for site in self._wiring.sites[first : last + 1]:
+            if site.message.type == "Parameter":  # its diff is its top's too, so each call starts it afresh
+                site.layer.blobs[0].gradient.clear(site.layer.blobs[0].shape)
         self._backward(last, first)
         return {name: blob.diff for name, blob in wanted.items()}
 
