@@ -81,6 +81,7 @@ class SnapshotFolder:
         self.source = settings.source
         folder, self.stem = os.path.split(self.prefix)
         self.folder = Path(folder)
+        self.newest: int | None = None  # the iteration of this run's last pair here
         self._proved = False
         self._foreign_after: int | None = -1  # files of later iterations are not this run's; None once they are gone
 
@@ -111,7 +112,7 @@ class SnapshotFolder:
 
     def continue_from(self, pair: Pair) -> None:
         own = any(path.samefile(pair.path) for _, path in self._existing(STATE))
-        self._foreign_after = pair.state.iter if own else -1
+        self.newest, self._foreign_after = (pair.state.iter, pair.state.iter) if own else (None, -1)
 
     def prove_writable(self, net: Net, history: list[Array]) -> None:
         """Find out now whatever would make a snapshot fail later."""
@@ -166,3 +167,4 @@ class SnapshotFolder:
             write_solver_state(path, state, self._hdf5)
         except OSError as error:
             raise CaffeError(f"cannot write {path}: {error.strerror or error}") from error
+        self.newest = state.iter

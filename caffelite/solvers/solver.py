@@ -18,7 +18,7 @@ from caffelite.formats.solver_state import SolverSnapshot
 from caffelite.formats.text import PathLike
 from caffelite.log import log
 from caffelite.net import Net
-from caffelite.proto.caffe_pb2 import SolverParameter
+from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.seeds import set_random_seed
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
@@ -118,10 +118,11 @@ class Solver:
 
     def _solve(self) -> None:
         param, requests = self.param, self._requests
-        saved = self._run_until(param.max_iter)
+        self._run_until(param.max_iter)
         if requests.interrupt:
             return
-        if not saved and (param.snapshot_after_train or requests.stop or self._owes_snapshot):
+        wanted = param.snapshot_after_train or requests.stop or self._owes_snapshot
+        if wanted and self.snapshots.newest != self.iter:
             self.snapshot()
         if requests.stop:
             log.info("Optimization stopped early.")
@@ -136,9 +137,8 @@ class Solver:
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _run_until(self, end: int) -> bool:
-        """Returns whether the last iteration left a snapshot."""
-        param, requests, saved = self.param, self._requests, False
+    def _run_until(self, end: int) -> None:
+        param, requests = self.param, self._requests
         if param.snapshot and not self._started:
             self.snapshots.prove_writable(self.net, self._updater.history)
         if not self._started:
@@ -148,10 +148,10 @@ class Solver:
             if self._due(param.test_interval) and (self.iter or param.test_initialization) and not self.test_all():
                 break
             self._iterate()
-            saved = (self._due(param.snapshot) or requests.snapshot) and self._try_snapshot()
+            if self._due(param.snapshot) or requests.snapshot:
+                self._try_snapshot()
             for callback in self.after_iteration:
                 callback()
-        return saved
 
     def _forward(self, aloud: bool = False) -> float:
         loss = diagnosis.forward_aloud(self.net) if aloud else self.net._forward(0, len(self.net.layers) - 1)
@@ -163,7 +163,8 @@ class Solver:
         param, net, updater = self.param, self.net, self._updater
         display = self._due(param.display)
         aloud = display and param.debug_info
-        route = updater.begin(may_fuse=not (self._callbacks or net._callbacks or aloud))
+        # In another phase, the net would keep weights that it packed just before the update.
+        route = updater.begin(may_fuse=net.phase == TRAIN and not (self._callbacks or net._callbacks or aloud))
         for on_start, _ in self._callbacks:
             on_start()
         loss = 0.0
@@ -242,7 +243,7 @@ class Solver:
         self.snapshots.write(self.net, state, list(self._losses), nets)
         self._owes_snapshot = False
 
-    def _try_snapshot(self) -> bool:
+    def _try_snapshot(self) -> None:
         self._requests.snapshot = False
         try:
             self.snapshot()
@@ -253,7 +254,6 @@ class Solver:
             log.error(
                 "The snapshot of iteration %d failed: %s. Training goes on, and will try again.", self.iter, error
             )
-        return not self._owes_snapshot
 
     def restore(self, state_file: PathLike) -> None:
         """Continue from a .solverstate. "latest" is the newest complete snapshot, if there is any."""
