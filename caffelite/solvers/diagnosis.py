@@ -66,11 +66,11 @@ def require_finite_weights(net: Net, iteration: int) -> None:
 
 def warn_of_empty_statistics(net: Net) -> None:
     names = [
-        layer.name
-        for layer in net.layers
-        if layer.type == "BatchNorm"
-        and layer.message.batch_norm_param.use_global_stats
-        and not any(_values(blob).any() for blob in layer.blobs)
+        site.message.name
+        for site in net._wiring.sites
+        if site.message.type == "BatchNorm"
+        and site.message.batch_norm_param.use_global_stats
+        and not any(_values(blob).any() for blob in site.layer.blobs)
     ]
     if names:
         log.warning(

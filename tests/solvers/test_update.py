@@ -186,7 +186,7 @@ def test_each_kind_of_parameter_descends_its_gradient(middle, monkeypatch):
     solver = make_solver(
         "", INPUTS + sliding("Convolution").replace("LIMIT", "") + layer + dense("out", "middle", 3) + LOSS
     )
-    learning = [blob for each in solver.net.layers if each.learns for blob in each.blobs]
+    learning = [blob for each in solver.net.layers if each.type != "BatchNorm" for blob in each.blobs]
     for _ in range(2):
         gradients(solver.net)
         expected = [blob.data - 0.1 * blob.diff for blob in learning]
