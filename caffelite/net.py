@@ -18,11 +18,12 @@ from caffelite.formats.text import PathLike
 from caffelite.formats.weights import StoredBlob, StoredLayer, read_weights, write_weights, write_weights_hdf5
 from caffelite.graph.executor import Executor
 from caffelite.graph.gradients import mark_gradients
+from caffelite.graph.rules import net_state
 from caffelite.graph.trace import ADD_TO_DIFFS, Sink
 from caffelite.graph.weights import Unloaded, load_weights, pair_by_name
 from caffelite.graph.wiring import Wiring
 from caffelite.log import log
-from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, NetState
+from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter
 
 LayerCallback = Callable[[int], object]
 
@@ -50,20 +51,14 @@ class Net:
         require(len(arguments) <= 4, "Net takes a model, a phase, a level, stages and weights")
         settings: list[Any] = [phase, level, stages, weights]
         phase, level, stages, weights = [*arguments, *settings[len(arguments) :]]
-        require(phase in (TRAIN, TEST), f"Net needs a phase, caffelite.TRAIN or caffelite.TEST, not {phase!r}")
-        file = _net_file(network_file)
-        state = NetState(
-            phase=phase,  # type: ignore[arg-type]
-            level=file.message.state.level if level is None else level,
-            stage=[*file.message.state.stage, *([stages] if isinstance(stages, str) else stages or ())],
-        )
+        file = net_file(network_file)
+        state = net_state(file.message, phase, level, stages)
         self.name, self.phase, self._file, self._state = file.message.name, phase, file, state
         self._wiring = wiring = Wiring(file, state, inputs or {})
         wiring.prepare()
         mark_gradients(wiring.sites, file.message.force_backward)
         self._executor = Executor(wiring, observable, trains=phase == TRAIN)
         self._unloaded = Unloaded(wiring.sites)
-        self._requires_weights = phase == TEST
         self._callbacks: dict[str, list[LayerCallback]] = {}
         self._hinted = file.message.force_backward
 
@@ -215,9 +210,12 @@ class Net:
     def _check_range(self, low: int, high: int) -> None:
         require(low >= 0 and high < len(self.layers), f"the layers' indices run from 0 to {len(self.layers) - 1}")
 
-    def _run_forward(self, start: int, end: int) -> None:
-        if self._requires_weights and self._unloaded.sources and self._unloaded.fillers:
+    def _require_weights(self, start: int, end: int) -> None:
+        if self._unloaded.fillers and self._unloaded.sources and self.phase == TEST:
             self._unloaded.refuse_use(start, end)
+
+    def _run_forward(self, start: int, end: int) -> None:
+        self._require_weights(start, end)
         if self._callbacks:
             self._layer_by_layer("forward", range(start, end), lambda i: self._executor.forward(i, i + 1))
         elif start < end:
@@ -330,7 +328,7 @@ class Net:
         write_weights_hdf5(filename, self.name, self._stored_layers())
 
 
-def _net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
+def net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
     if isinstance(model, NetParameter):
         return net_from_message(model, model.name or "the net")
     return model if isinstance(model, NetFile) else read_net(model)

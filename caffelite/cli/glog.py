@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from caffelite.log import GlogFormatter, log, set_level, stderr_handler
@@ -47,3 +47,9 @@ def logging_as_asked(args: argparse.Namespace) -> Iterator[None]:
             stack.enter_context(logging_to(path))
             _link_as_newest(path)
         yield
+
+
+def warnings_only(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """For a command whose result is on stdout: hide information, unless `--minloglevel` asks for it."""
+    is_default = args.minloglevel is None and stderr_handler.level < logging.WARNING
+    return logging_as_asked(argparse.Namespace(minloglevel=1 if is_default else None, log_dir=None))

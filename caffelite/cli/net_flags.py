@@ -20,3 +20,32 @@ def add_net_flags(parser: argparse.ArgumentParser) -> None:
 def note_device(args: argparse.Namespace) -> None:
     if args.gpu:
         runtime.set_mode_gpu()
+
+
+def add_phase_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--phase",
+        type=str.upper,
+        choices=["TRAIN", "TEST"],
+        default=default,
+        help=f"the net's phase (default: {default})",
+    )
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not (name and all(size.strip().isdecimal() for size in sizes.split(","))):
+        raise argparse.ArgumentTypeError(f'give a blob and its shape, as in data=1,3,224,224, not "{text}"')
+    return name, [int(size) for size in sizes.split(",")]
+
+
+def add_input_flag(parser: argparse.ArgumentParser) -> None:
+    """`dict(args.input)` is what `Net` takes as `inputs`."""
+    parser.add_argument(
+        "--input",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="BLOB=N,C,H,W",
+        help="the shape of an input; repeat it for several",
+    )

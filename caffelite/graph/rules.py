@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from caffelite.errors import require
-from caffelite.proto.caffe_pb2 import LayerParameter, NetState, NetStateRule
+from collections.abc import Sequence
+from typing import Any
+
+from caffelite.errors import CaffeError, require
+from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, NetState, NetStateRule
 
 
 def _meets(state: NetState, rule: NetStateRule) -> bool:
@@ -21,3 +24,15 @@ def is_included(layer: LayerParameter, state: NetState) -> bool:
     if layer.include:
         return any(_meets(state, rule) for rule in layer.include)
     return not any(_meets(state, rule) for rule in layer.exclude)
+
+
+def net_state(net: NetParameter, phase: Any, level: int | None, stages: Sequence[str] | None) -> NetState:
+    """The file's own level and stages, with the caller's level in its place and the caller's stages added."""
+    require(phase in (TRAIN, TEST), f"a net needs a phase, caffelite.TRAIN or caffelite.TEST, not {phase!r}")
+    added = [stages] if isinstance(stages, str) else stages or ()
+    try:
+        return NetState(
+            phase=phase, level=net.state.level if level is None else level, stage=[*net.state.stage, *added]
+        )
+    except (TypeError, ValueError):
+        raise CaffeError(f"level must be a 32-bit integer and stages strings, not {level!r} and {stages!r}") from None

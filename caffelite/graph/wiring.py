@@ -47,6 +47,8 @@ class Site:
     learning: list[bool] = field(default_factory=list)  # for each parameter, whether this layer computes its gradient
     propagates: list[bool] = field(default_factory=list)  # the same for each bottom
     needs_backward: bool = False
+    first_shapes: list[Shape] = field(default_factory=list)  # of the tops, as the net was built
+    first_flops: int = 0  # of a forward pass at those shapes
 
     def top_shapes(self, bottoms: list[Shape]) -> list[Shape]:
         assert isinstance(self.layer, PlannedLayer)
@@ -146,15 +148,19 @@ class Wiring:
             if names or not kind.is_loss
             else BlobVec([Blob()])
         )
+        bottom_shapes = [blob.shape for blob in bottoms]
         site = Site(len(self.sites), message, place, kind(message), bottoms, tops, weights)
         if isinstance(site.layer, EagerLayer):
             site.layer.setup(bottoms, tops)
         elif isinstance(site.layer, PlannedLayer):
-            site.layer.setup([blob.shape for blob in bottoms])
+            site.layer.setup(bottom_shapes)
         for name, blob in zip(names, tops):
             if message.type == "Input" and name in inputs:
                 blob.reshape(*inputs[name])
         site.reshape()
+        site.first_shapes = [blob.shape for blob in tops]
+        if isinstance(site.layer, PlannedLayer):
+            site.first_flops = site.layer.flops(bottom_shapes, site.first_shapes)
         if not names:
             del message.top[:]
         self._add_parameters(site)

@@ -1,0 +1,1 @@
+"""Dropout averaging, transfer learning and deconvnets, on any net."""

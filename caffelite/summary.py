@@ -1,0 +1,105 @@
+"""Each layer's shapes, parameters, FLOPs and memory, found without running the net and without its data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from caffelite.blob import Blob, BlobVec, Shape, checked_shape
+from caffelite.errors import CaffeError, located
+from caffelite.formats.prototxt import NetFile
+from caffelite.formats.text import PathLike
+from caffelite.graph.rules import is_included, net_state
+from caffelite.graph.wiring import Site, Wiring
+from caffelite.layers import layer_class
+from caffelite.layers.base import EagerLayer
+from caffelite.log import log
+from caffelite.net import net_file
+from caffelite.proto.caffe_pb2 import TEST, BlobShape, LayerParameter, NetParameter
+
+SETTINGS = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+    "HDF5Data": "hdf5_data_param",
+}
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    type: str
+    tops: dict[str, Shape]
+    parameters: int  # shared ones count where they first appear
+    flops: int  # of a forward pass over the batch, in products; a multiply-add is two
+    memory: int  # bytes of its parameters, and of those tops that have values of their own
+
+
+def summarize(
+    model: PathLike | NetParameter | NetFile,
+    phase: int = TEST,
+    level: int | None = None,
+    stages: Sequence[str] | None = None,
+    inputs: Mapping[str, Sequence[int]] | None = None,
+) -> list[LayerSummary]:
+    """The file's own layers, without automatic splits. `inputs` gives shapes to inputs and to data layers' tops."""
+    file, inputs = copy.deepcopy(net_file(model)), inputs or {}
+    state, types = net_state(file.message, phase, level, stages), {}
+    for layer, line in zip(file.message.layer, file.places):
+        with located(f'{line}: layer "{layer.name}"'):
+            if layer.type != "Input" and layer.top and not layer.bottom and is_included(layer, state):
+                layer.phase = layer.phase if layer.HasField("phase") else state.phase
+                shapes = [BlobShape(dim=checked_shape(shape)) for shape in _source_shapes(layer, inputs)]
+                types[layer.name], layer.type = layer.type, "Input"
+                del layer.input_param.shape[:], layer.param[:]
+                layer.input_param.shape.extend(shapes)
+    written = {layer.name for layer in file.message.layer}
+    return [
+        _summary(site, site.message.type if site.bottoms else types.get(site.message.name, site.message.type))
+        for site in Wiring(file, state, inputs).sites
+        if site.message.type != "Split" or site.message.name in written
+    ]
+
+
+def _summary(site: Site, type_name: str) -> LayerSummary:
+    parameters = sum(p.blob.count for p, blob in zip(site.parameters, site.layer.blobs) if p.blob is blob)
+    values = sum(blob.count for blob in site.tops if blob not in site.bottoms and not blob.borrows)
+    tops = dict(zip(site.message.top or ["(automatic)"], site.first_shapes))
+    return LayerSummary(site.message.name, type_name, tops, parameters, site.first_flops, 4 * (parameters + values))
+
+
+def _source_shapes(layer: LayerParameter, inputs: Mapping[str, Sequence[int]]) -> list[Sequence[int]]:
+    """The shapes that were given, then those of the data itself, then those that the settings imply."""
+    if all(name in inputs for name in layer.top):
+        return [inputs[name] for name in layer.top]
+    first = inputs.get(layer.top[0])
+    try:
+        shapes = _opened_shapes(layer)
+    except (CaffeError, ImportError) as error:
+        first = first or _implied_shape(layer, error)
+        shapes = [first[:1]] * len(layer.top)
+    shapes = [first, *([*first[:1], *shape[1:]] for shape in shapes[1:])] if first else shapes
+    return [inputs.get(name, shape) for name, shape in zip(layer.top, shapes)]
+
+
+def _opened_shapes(layer: LayerParameter) -> list[Sequence[int]]:
+    source, tops = layer_class(layer.type)(layer), BlobVec(Blob() for _ in layer.top)
+    if not (isinstance(source, EagerLayer) and source.bottom_count[0] == 0 and len(tops) >= source.top_count[0]):
+        raise CaffeError(f"{layer.type} cannot make these tops without a bottom")
+    source.setup(BlobVec(), tops)
+    source.reshape(BlobVec(), tops)
+    return [top.shape for top in tops]
+
+
+def _implied_shape(layer: LayerParameter, cause: Exception) -> Shape:
+    transform, images = layer.transform_param, layer.image_data_param
+    height, width = transform.crop_size or images.new_height, transform.crop_size or images.new_width
+    batch = getattr(layer, SETTINGS.get(layer.type, "data_param")).batch_size
+    if not (batch and height and width):
+        remedy = f"--input {layer.top[0]}={batch or 'N'},C,H,W"
+        raise CaffeError(f"{str(cause).rstrip('.')}. To do without the data, give its shape: {remedy}") from None
+    is_grey = transform.force_gray or not images.is_color
+    shape = batch, 1 if is_grey else max(len(transform.mean_value), 3), height, width
+    log.warning('The data of "%s" cannot be read, so its shape is taken to be %s.', layer.name, shape)
+    return shape
