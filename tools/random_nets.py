@@ -4,6 +4,7 @@ Layers work in place only where Caffe gives the out-of-place result. Each layer 
 out if it does not fit them.
 """
 
+import math
 import random
 
 import caffelite
@@ -12,6 +13,8 @@ from caffelite.formats.prototxt import parse_net
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 48, 64, 70)
 MOST_VALUES = 150_000
+# Without the param blocks, Caffe computes diffs that nothing needs.
+BATCH_NORM = "param { lr_mult: 0 } " * 3 + "batch_norm_param { eps: 0.01 }"
 SAFE_CHAINS = ("", "", "ReLU", "ReLU", "BatchNorm Scale ReLU", "BatchNorm Scale", "Scale ReLU", "Bias TanH", "PReLU",
                "BatchNorm ReLU", "Sigmoid", "ELU")  # fmt: skip
 
@@ -87,7 +90,7 @@ class RandomNet:
         """In-place layers on a blob that nothing has read yet."""
         for kind in self.rng.choice(SAFE_CHAINS).split() if x else ():
             if kind != "BatchNorm" or self.has_spread(x):
-                settings = {"Scale": "scale_param { bias_term: true }", "BatchNorm": "batch_norm_param { eps: 0.01 }"}
+                settings = {"Scale": "scale_param { bias_term: true }", "BatchNorm": BATCH_NORM}
                 self.add(kind, [x], settings.get(kind, ""), in_place=True)
         return x
 
@@ -161,7 +164,7 @@ class RandomNet:
         if self.has_spread(x):
             region = self.choose("ACROSS_CHANNELS", "WITHIN_CHANNEL")
             options["LRN"] = f"lrn_param {{ local_size: {self.choose(3, 5)} alpha: 0.3 norm_region: {region} }}"
-            options["BatchNorm"] = "batch_norm_param { eps: 0.01 }"
+            options["BatchNorm"] = BATCH_NORM
             options["MVN"] = (
                 f"mvn_param {{ eps: 0.01 {self.choose('across_channels: true', 'normalize_variance: false')} }}"
             )
@@ -216,7 +219,8 @@ class RandomNet:
         kind, shapes = self.choose(*["SoftmaxWithLoss"] * 3, "SigmoidCrossEntropyLoss", "HingeLoss"), self.shapes[x]
         weight = f"loss_weight: {self.choose(1, 0.3)}"
         if kind == "SigmoidCrossEntropyLoss":
-            self.labelled(kind, x, shapes, 2, weight)
+            if max(map(math.prod, shapes)) < 20_000:  # beyond this, Caffe's running float32 sum drifts
+                self.labelled(kind, x, shapes, 2, weight)
         elif len(shapes[0]) > 1:
             classes, pixels = min(shape[1] for shape in shapes), kind == "SoftmaxWithLoss"
             labels = [shape[:1] + shape[2:] * pixels for shape in shapes]

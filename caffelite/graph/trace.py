@@ -28,7 +28,10 @@ class AddToDiffs:
         self, plan: Plan, parameter: Parameter, gradient: Tensor, site: Site, node: Node, diffs: list[Tensor]
     ) -> None:
         diff = plan.parameters.tensor(parameter.blob.gradient, gradient.shape)
-        plan.assign(diff, diff + gradient)
+        if gradient in node.sparse:
+            node.sparse[gradient](diff)
+        else:
+            plan.assign(diff, diff + gradient)
 
 
 ADD_TO_DIFFS = AddToDiffs()

@@ -67,7 +67,7 @@ class EuclideanLoss(_ElementwiseLoss):
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         a, b = node.bottoms
-        gap = node.saved = plan.compute(a - plan.reshape(b, a.shape))
+        gap = node.saved = a - plan.reshape(b, a.shape)
         return [plan.compute(_total(plan, gap * gap) * (_per_sample(a) / 2))]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:

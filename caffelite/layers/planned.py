@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Node:
     top_shapes: list[Shape]
     tops: Sequence[Tensor] = field(default_factory=list)
     saved: Any = None
+    # For a parameter's gradient that is mostly zeros, a way to record its addition to a diff without forming it.
+    sparse: dict[Tensor, Callable[[Tensor], None]] = field(default_factory=dict)
 
 
 class PlannedLayer(BaseLayer):

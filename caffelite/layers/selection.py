@@ -46,15 +46,19 @@ def _add_rows(rows: Array, indices: Array, table: Array) -> None:
         step = 1 << level
         (seconds,) = (ranks % (2 * step) == step).nonzero()
         rows[seconds - step] += rows[seconds]
+    table[targets[ranks == 0]] += rows[ranks == 0]
+
+
+def _sum_rows(rows: Array, indices: Array, table: Array) -> None:
     table.fill(0)
-    table[targets[ranks == 0]] = rows[ranks == 0]
+    _add_rows(rows, indices, table)
 
 
-def add_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
+def sum_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """The gradient of `take_rows`, for a table of `count` rows."""
     order = _rows_outermost(rows)
     table = Tensor.empty((count, *rows.shape[1:]), order)
-    plan.host(_add_rows, [_matrix(plan.dense(rows, order)), indices], [_matrix(table)])
+    plan.host(_sum_rows, [_matrix(plan.dense(rows, order)), indices], [_matrix(table)])
     return table
 
 
@@ -86,7 +90,13 @@ class Embed(PlannedLayer):
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         dy = plan.reshape(diffs[0], (node.bottoms[0].size, self.outputs))
-        return [None, add_rows(plan, dy, node.bottoms[0], self.inputs), plan.channel_sum(dy)]
+        gradient = sum_rows(plan, dy, node.bottoms[0], self.inputs)
+
+        def add(dy: Array, indices: Array, before: Array, diff: Array) -> None:
+            _add_rows(dy, indices, diff)
+
+        node.sparse[gradient] = lambda diff: plan.host(add, [dy, node.bottoms[0], diff], [diff])
+        return [None, gradient, plan.channel_sum(dy)]
 
 
 @register("BatchReindex")
@@ -108,7 +118,7 @@ class BatchReindex(PlannedLayer):
         return [take_rows(plan, *node.bottoms)]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [add_rows(plan, diffs[0], node.bottoms[1], node.bottoms[0].shape[0])]
+        return [sum_rows(plan, diffs[0], node.bottoms[1], node.bottoms[0].shape[0])]
 
 
 @register("Filter")
