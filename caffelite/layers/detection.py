@@ -46,14 +46,12 @@ class DetectionOutput(EagerLayer):
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.detection_output_param
-        self.classes, self.overlap, self.eta = (
-            settings.num_classes,
-            settings.nms_param.nms_threshold,
-            settings.nms_param.eta,
-        )
+        self.classes = settings.num_classes
+        self.overlap, self.eta = settings.nms_param.nms_threshold, settings.nms_param.eta
         require(self.classes > 0, "detection_output_param needs a num_classes above 0")
         require(self.overlap >= 0, f"nms_threshold is {self.overlap:g}; it must be at least 0")
         require(0 < self.eta <= 1, f"eta is {self.eta:g}; it must be above 0 and at most 1")
+        self.adapts = self.eta < 1 and self.overlap > 0.5  # each box that is kept lowers the limit for the next
         self.box_sets = 1 if settings.share_location else self.classes
         self.threshold = settings.confidence_threshold if settings.HasField("confidence_threshold") else -math.inf
         self.background = settings.background_label_id if 0 <= settings.background_label_id < self.classes else None
@@ -120,13 +118,12 @@ class DetectionOutput(EagerLayer):
         """Greedy non-maximum suppression. All classes go down one list of scores, so it can stop at `keep_top_k`."""
         wanted = len(labels) if self.keep_top_k is None else self.keep_top_k
         limits = np.full(self.classes, self.overlap, np.float32)
-        adapts = self.eta < 1 and self.overlap > 0.5  # then each box that is kept changes the limit for the next
 
         def conflicts(earlier: Array, later: Array) -> Array:
             overlaps = _overlaps(boxes.take(earlier, 1), boxes.take(later, 1), self.margin)
             return (overlaps > limits[labels[later]]) & (labels[earlier, None] == labels[later])
 
-        kept, step = np.empty(0, np.intp), 1 if adapts else BLOCK
+        kept, step = np.empty(0, np.intp), 1 if self.adapts else BLOCK
         for start in range(0, len(labels), step):
             if len(kept) >= wanted:
                 break
@@ -135,7 +132,7 @@ class DetectionOutput(EagerLayer):
                 block = block[~conflicts(kept, block).any(0)]
             if len(block) > 1:
                 block = block[_greedy(conflicts(block, block))]
-            if adapts and len(block) and limits[labels[start]] > 0.5:
+            if self.adapts and len(block) and limits[labels[start]] > 0.5:
                 limits[labels[start]] *= self.eta
             kept = np.concatenate([kept, block])
         return kept[:wanted]
