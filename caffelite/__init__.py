@@ -12,6 +12,7 @@ from caffelite.version import VERSION
 
 if TYPE_CHECKING:
     from caffelite import coord_map as coord_map
+    from caffelite import dnn as dnn
     from caffelite import draw as draw
     from caffelite import io as io
     from caffelite import net_spec as net_spec
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
     from caffelite.classifier import Classifier as Classifier
     from caffelite.detector import Detector as Detector
     from caffelite.errors import CaffeError as CaffeError
+    from caffelite.export import export_onnx as export_onnx
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.layers.python import Layer as Layer
+    from caffelite.methods.deconvnet import deconvnet as deconvnet
+    from caffelite.methods.visualize import visualize as visualize
     from caffelite.net import Net as Net
     from caffelite.net_spec import NetSpec as NetSpec
     from caffelite.net_spec import layers as layers
@@ -62,8 +66,11 @@ _EXPORTS = {
     "classifier": "Classifier",
     "detector": "Detector",
     "errors": "CaffeError",
+    "export": "export_onnx",
     "layers": "layer_type_list",
     "layers.python": "Layer",
+    "methods.deconvnet": "deconvnet",
+    "methods.visualize": "visualize",
     "net": "Net",
     "net_spec": "NetSpec layers params to_proto",
     "proto.caffe_pb2": "TEST TRAIN LayerParameter SolverParameter",

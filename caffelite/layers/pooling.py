@@ -36,7 +36,7 @@ def pooled_size(size: Shape, window: Window, round_up: bool = True) -> Shape:
     return tuple(pooled)
 
 
-def _average_factors(x: Shape, window: Window, size: Shape) -> Tensor | float:
+def average_factors(x: Shape, window: Window, size: Shape) -> Tensor | float:
     """One over each window's area, which counts the padding but not what hangs over beyond it."""
     lengths = [
         np.minimum(kernel, length + 2 * pad - stride * np.arange(count))
@@ -52,7 +52,7 @@ def pool(plan: Plan, x: Tensor, window: Window, size: Shape, average: bool) -> t
     """The pooled tensor, and what `pool_gradient` needs: the averages' factors, or the maxima's switches."""
     if not average:
         return max_pool(plan, x, window, size)
-    factors = _average_factors(x.shape, window, size)
+    factors = average_factors(x.shape, window, size)
     return plan.compute(sum_pool(plan, x, window, size) * factors), factors
 
 

@@ -1,0 +1,188 @@
+"""Each layer, exported and run in ONNX Runtime at batch sizes that the export never saw."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from gradient_check import layer
+
+import caffelite
+from caffelite.export.model import CONVERTERS
+from caffelite.formats.prototxt import parse_net
+
+IMAGE = (4, 7, 6)
+STEPS = {"x": (3, 5), "cont": (3,)}
+WITH_MASK = 'layer { name: "p" type: "Pooling" bottom: "x" top: "p" top: "m" pooling_param { %s } }'
+
+
+def case(kind, settings="", tops="y", before="", bottoms=None, **inputs):
+    inputs = inputs or {"x": IMAGE}
+    return pytest.param(before + layer(kind, bottoms or " ".join(inputs), tops, settings), inputs, id=kind)
+
+
+CASES = [
+    *map(case, ["ReLU", "ReLU6", "PReLU", "Sigmoid", "TanH", "BNLL", "AbsVal", "Softmax", "Flatten", "Dropout", "MVN"]),
+    *map(case, ["BatchNorm", "Normalize", "Bias", "ArgMax", "Reduction"]),
+    case("ReLU", "relu_param { negative_slope: 0.1 }"),
+    case("ReLU6", "relu6_param { negative_slope: 0.1 }"),
+    case("PReLU", "prelu_param { channel_shared: true }", x=(5,)),
+    case("ELU", "elu_param { alpha: 0.5 }"),
+    case("Swish", "swish_param { beta: 2 }"),
+    case("Clip", "clip_param { min: -0.2 max: 0.6 }"),
+    case("Threshold", "threshold_param { threshold: 0.3 }"),
+    case("Exp", "exp_param { base: 2 scale: 0.5 shift: 1 }"),
+    case("Log", "log_param { base: 10 scale: 0.5 shift: 9 }"),
+    case("Power", "power_param { power: 3 scale: 2 shift: -1 }"),
+    case("Dropout", "dropout_param { scale_train: false }"),
+    case("Softmax", "softmax_param { axis: 2 }"),
+    case("Eltwise", "eltwise_param { coeff: 1 coeff: -2 coeff: 3 }", x=IMAGE, b=IMAGE, c=IMAGE),
+    case("Eltwise", "eltwise_param { operation: MAX }", x=IMAGE, b=IMAGE),
+    case("Eltwise", "eltwise_param { operation: PROD }", x=IMAGE, b=IMAGE),
+    case("Scale", "scale_param { bias_term: true }"),
+    case("Scale", "scale_param { num_axes: 0 }"),
+    case("Scale", "scale_param { axis: 0 }", x=IMAGE, s=(4,)),
+    case("Axpy", a=(4, 1, 1), x=IMAGE, b=IMAGE),
+    case("BatchNorm", x=(5,)),
+    case("BatchNorm", "batch_norm_param { use_global_stats: false }"),
+    case("MVN", "mvn_param { across_channels: true normalize_variance: false }", x=(5,)),
+    case("LRN", "lrn_param { local_size: 3 alpha: 2 k: 2 }"),
+    case("LRN", "lrn_param { local_size: 3 alpha: 2 k: 2 norm_region: WITHIN_CHANNEL }"),
+    case("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
+    case("Convolution", "convolution_param { num_output: 6 group: 2 kernel_size: 3 pad_h: 2 pad_w: 1 dilation: 2 }"),
+    case("Convolution", "convolution_param { num_output: 2 kernel_size: 3 stride: 2 axis: 2 bias_term: false }"),
+    case("Convolution", "convolution_param { num_output: 2 kernel_size: 1 }", x=(5,)),
+    case("ConvolutionDepthwise", "convolution_param { num_output: 4 kernel_size: 3 }"),
+    case("DepthwiseConvolution", "convolution_param { num_output: 8 kernel_size: 3 }"),
+    case("Deconvolution", "convolution_param { num_output: 6 group: 2 kernel_size: 4 stride: 2 pad: 1 }"),
+    case("Im2col", "convolution_param { kernel_h: 2 kernel_w: 3 pad: 1 }"),
+    case("InnerProduct", "inner_product_param { num_output: 3 }"),
+    case("InnerProduct", "inner_product_param { num_output: 3 axis: 2 transpose: true bias_term: false }"),
+    case("Embed", "embed_param { num_output: 3 input_dim: 5 }", index=(2,)),
+    *(
+        case("Pooling", f"pooling_param {{ pool: {method} {window} }}")
+        for method in ("MAX", "AVE")
+        for window in (
+            "kernel_size: 3 stride: 2",
+            "kernel_size: 3 stride: 2 pad: 1",
+            "kernel_size: 2 stride: 2 pad: 1",
+            "kernel_size: 1 stride: 2",
+            "kernel_size: 2 stride: 2 ceil_mode: false",
+            "global_pooling: true",
+        )
+    ),
+    case("Pooling", "pooling_param { kernel_size: 3 stride: 2 pad: 1 }", "y mask"),
+    case("Pooling", "pooling_param { pool: STOCHASTIC kernel_size: 3 stride: 2 }"),
+    case("SPP", "spp_param { pyramid_height: 2 pool: AVE }"),
+    case(
+        "Upsample", "upsample_param { pad_out_h: true }", before=WITH_MASK % "kernel_size: 2 stride: 2", bottoms="p m"
+    ),
+    case("Interp", "interp_param { zoom_factor: 3 pad_beg: -1 }"),
+    case("Interp", "interp_param { height: 1 width: 4 }"),
+    case("Split", tops="y z"),
+    case("Silence", tops="", x=IMAGE, b=IMAGE, bottoms="b", before=layer("ReLU")),
+    case("Parameter", "parameter_param { shape { dim: 3 } }", bottoms=" "),
+    case("Reshape", "reshape_param { shape { dim: -1 dim: 6 } }"),
+    case("Reshape", "reshape_param { shape { dim: 0 dim: -1 dim: 2 } }"),
+    case("Concat", "concat_param { axis: 0 }", x=IMAGE, b=IMAGE),
+    case("Slice", tops="y z"),
+    case("Slice", "slice_param { axis: -1 slice_point: 1 slice_point: 4 }", "a b c"),
+    case("Crop", "crop_param { offset: 1 offset: 2 }", x=IMAGE, b=(1, 3, 3)),
+    case("Crop", "crop_param { axis: 0 }", x=IMAGE, b=(1, 3, 3)),
+    case("CropCenter", "crop_center_param { crop_size: [0, 0, 2, 1] }"),
+    case("Tile", "tile_param { axis: 2 tiles: 3 }"),
+    case("Permute", "permute_param { order: 2 order: 0 }"),
+    case("ShuffleChannel", "shuffle_channel_param { group: 2 }", x=(6, 2, 3)),
+    case("BatchReindex", x=IMAGE, index=()),
+    *(
+        case("Reduction", f"reduction_param {{ operation: {operation} axis: 2 coeff: 2 }}")
+        for operation in ("ASUM", "SUMSQ", "MEAN")
+    ),
+    case("ArgMax", "argmax_param { top_k: 3 out_max_val: true }"),
+    case("ArgMax", "argmax_param { top_k: 2 axis: -3 }", before=layer("ReLU", "x", "x")),
+    case("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }", x=IMAGE, regions=(5,)),
+    case("PriorBox", "prior_box_param { min_size: 3 aspect_ratio: 2 }", x=IMAGE, image=(3, 20, 30)),
+    case("LSTM", "recurrent_param { num_output: 4 }", **STEPS),
+    case("RNN", "recurrent_param { num_output: 4 }", **STEPS),
+]
+
+
+def agree(text, shapes, feeds, folder):
+    """Export with random weights, and compare both engines on each feed. Returns the model and our last outputs."""
+    random = np.random.default_rng(0)
+    source = caffelite.Net(parse_net(text, "net"), caffelite.TEST, inputs=shapes)
+    for own in source.layers:
+        for blob in own.blobs:
+            blob.data[...] = random.uniform(-0.5 if own.learns else 0.5, 1, blob.shape)
+    source.save(folder / "weights")
+    path, weights = folder / "net.onnx", folder / "weights" if source.params else None
+    assert caffelite.export_onnx(parse_net(text, "net"), weights, path, inputs=shapes) <= 1e-4
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    for feed in feeds:
+        sizes = {name: values.shape for name, values in feed.items()}
+        net = caffelite.Net(parse_net(text, "net"), caffelite.TEST, weights=weights, inputs=sizes)
+        ours = net.forward(**feed)
+        for expected, found in zip(ours.values(), session.run(list(ours), feed), strict=True):
+            assert found.shape == expected.shape
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
+    return ours
+
+
+def random_feed(shapes, batch):
+    random = np.random.default_rng(batch)
+    makers = {
+        "index": lambda shape: random.integers(0, batch, shape),
+        "cont": lambda shape: random.integers(0, 2, shape),
+        "regions": lambda shape: np.sort(random.uniform(0, 12, shape)) * [0, 1, 1, 1, 1],
+    }
+    return {
+        name: makers.get(name, lambda shape: random.normal(0, 2, shape))((batch, *shape)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+@pytest.mark.parametrize(("text", "shapes"), CASES)
+def test_layer(text, shapes, tmp_path):
+    feeds = [random_feed(shapes, batch) for batch in (1, 5)]
+    agree(text, {name: (4, *shape) for name, shape in shapes.items()}, feeds, tmp_path)
+
+
+def test_every_converter_has_a_test():
+    assert {own.id for own in CASES} | {"DetectionOutput", "LSTMUnit"} == set(CONVERTERS)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        (
+            layer("LSTM", "x cont s h c", "y h1 c1", "recurrent_param { num_output: 4 expose_hidden: true }"),
+            {"x": (5, 2, 3), "cont": (5, 2), "s": (2, 6), "h": (1, 2, 4), "c": (1, 2, 4)},
+        ),
+        (layer("LSTMUnit", "c x cont", "c1 h"), {"c": (1, 2, 3), "x": (1, 2, 12), "cont": (1, 2)}),
+    ],
+)
+def test_recurrent_state(text, shapes, tmp_path):
+    feed = {name: random_feed({name: shape[1:]}, shape[0])[name] for name, shape in shapes.items()}
+    agree(text, shapes, [feed], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "sets"),
+    [
+        ("code_type: CENTER_SIZE keep_top_k: 9 nms_param { top_k: 20 }", 1),
+        ("code_type: CENTER_SIZE clip: true background_label_id: -1", 1),
+        ("code_type: CORNER_SIZE share_location: false background_label_id: 1 keep_top_k: 30", 3),
+        ("code_type: CORNER variance_encoded_in_target: true", 1),
+    ],
+)
+def test_detections(settings, sets, tmp_path):
+    text = layer("PriorBox", "x x", "priors", "prior_box_param { min_size: 2 aspect_ratio: 2 }") + layer(
+        "DetectionOutput",
+        "offsets scores priors",
+        settings=f"detection_output_param {{ num_classes: 3 confidence_threshold: 0.5 {settings} }}",
+    )
+    shapes = {"x": (1, 4, 5), "offsets": (60 * 4 * sets,), "scores": (60 * 3,)}
+    nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 180), np.float32)}
+    feeds = [nothing, random_feed(shapes, 1), random_feed(shapes, 4)]
+    ours = agree(text, {name: (1, *shape) for name, shape in shapes.items()}, feeds, tmp_path)
+    assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 36
