@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from caffelite.formats.blobs import blob_to_array
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import StoredBlob, StoredLayer, read_weights, write_weights, write_weights_hdf5
+from caffelite.graph.batches import batches, joined, leading
 from caffelite.graph.executor import Executor
 from caffelite.graph.gradients import mark_gradients
 from caffelite.graph.rules import net_state
@@ -145,15 +146,18 @@ class Net:
         return self.blobs[name]
 
     def _feed(self, arrays: Mapping[str, ArrayLike], names: list[str], part: str) -> None:
-        require(set(arrays) == set(names), f"the arguments name {sorted(arrays)}, but the net needs exactly {names}")
+        if arrays.keys() != set(names):
+            raise CaffeError(f"the arguments name {sorted(arrays)}, but the net needs exactly {names}")
         for name, values in arrays.items():
-            blob, array = self.blobs[name], np.asarray(values)
+            blob = self.blobs[name]
             try:
-                require(array.shape[:1] == blob.shape[:1] and array.dtype.kind in "biuf", "")
+                array = np.asarray(values)
+                if array.shape[:1] != blob.shape[:1] or array.dtype.kind not in "biuf":
+                    raise ValueError(f"these are {array.dtype} of shape {array.shape}")
                 getattr(blob, part)[...] = array
-            except (CaffeError, ValueError):
+            except ValueError as error:
                 raise CaffeError(
-                    f'"{name}" takes numbers of shape {blob.shape}, not {array.dtype} of shape {array.shape}. '
+                    f'"{name}" takes numbers of shape {blob.shape}: {error}. '
                     f'For another size, call net.blobs["{name}"].reshape() first.'
                 ) from None
 
@@ -208,7 +212,8 @@ class Net:
             self._executor.backward(end, start + 1, sink)
 
     def _check_range(self, low: int, high: int) -> None:
-        require(low >= 0 and high < len(self.layers), f"the layers' indices run from 0 to {len(self.layers) - 1}")
+        if low < 0 or high >= len(self.layers):
+            raise CaffeError(f"the layers' indices run from 0 to {len(self.layers) - 1}")
 
     def _require_weights(self, start: int, end: int) -> None:
         if self._unloaded.fillers and self._unloaded.sources and self.phase == TEST:
@@ -240,38 +245,25 @@ class Net:
     def after_backward(self, callback: LayerCallback) -> None:
         self._callbacks.setdefault("after_backward", []).append(callback)
 
-    def _batches(self, arrays: Mapping[str, ArrayLike]) -> Iterator[tuple[dict[str, Array], int]]:
-        """Batches of the blobs' size, the last one padded with zeros, each with its number of real samples."""
-        whole = {name: np.asarray(values) for name, values in arrays.items()}
-        counts = {array.shape[:1] for array in whole.values()}
-        require(len(counts) == 1 and counts != {()}, "give at least one array, and the same number of samples in each")
-        (total,), size = counts.pop(), self._blob(next(iter(whole))).num
-        require(total and size, "there are no samples, or the net's batch size is 0")
-        for first in range(0, total, size):
-            missing = max(0, first + size - total)
-            batch = {name: array[first : first + size] for name, array in whole.items()}
-            if missing:
-                batch = {
-                    name: np.pad(part, [(0, missing)] + [(0, 0)] * (part.ndim - 1)) for name, part in batch.items()
-                }
-            yield batch, size - missing
-
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
         """Run any number of samples in batches, and return the outputs and `blobs` for all of them."""
-        return _gather(
-            [_first(self.forward(blobs, None, None, **batch), count) for batch, count in self._batches(inputs)]
-        )
+        parts = batches(inputs, self._batch_size(inputs))
+        return joined([leading(self.forward(blobs, None, None, **batch), count) for batch, count in parts])
 
     def forward_backward_all(
         self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **arrays: ArrayLike
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Like `forward_all` with a backward pass after each batch. `arrays` has the inputs and the outputs' diffs."""
         values, gradients = [], []
-        for batch, count in self._batches(arrays):
+        for batch, count in batches(arrays, self._batch_size(arrays)):
             output_diffs = {name: batch.pop(name) for name in self.outputs if name in batch}
-            values.append(_first(self.forward(blobs, None, None, **batch), count))
-            gradients.append(_first(self.backward(diffs, None, None, **output_diffs), count))
-        return _gather(values), _gather(gradients)
+            values.append(leading(self.forward(blobs, None, None, **batch), count))
+            gradients.append(leading(self.backward(diffs, None, None, **output_diffs), count))
+        return joined(values), joined(gradients)
+
+    def _batch_size(self, arrays: Mapping[str, ArrayLike]) -> int:
+        require(arrays, "give at least one array, named after its blob")
+        return self._blob(next(iter(arrays))).num
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs'. `forward` does so too."""
@@ -332,11 +324,3 @@ def net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
     if isinstance(model, NetParameter):
         return net_from_message(model, model.name or "the net")
     return model if isinstance(model, NetFile) else read_net(model)
-
-
-def _first(arrays: dict[str, Array], count: int) -> dict[str, Array]:
-    return {name: np.atleast_1d(array)[:count].copy() for name, array in arrays.items()}
-
-
-def _gather(batches: list[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

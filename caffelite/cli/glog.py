@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from caffelite.launch import launch
 from caffelite.log import GlogFormatter, log, set_level, stderr_handler
 
 
@@ -42,7 +43,7 @@ def logging_as_asked(args: argparse.Namespace) -> Iterator[None]:
         if args.minloglevel is not None:
             stack.callback(stderr_handler.setLevel, stderr_handler.level)
             set_level(args.minloglevel)
-        if args.log_dir:
+        if args.log_dir and launch().rank == 0:
             path = Path(args.log_dir, f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}")
             stack.enter_context(logging_to(path))
             _link_as_newest(path)

@@ -85,7 +85,8 @@ class PlannedStage:
     def _part(self, start: int, end: int) -> Segment:
         segment = self._ran_last[start - self.start]
         if (segment.start, segment.end) != (start, end):
-            segment = self._parts.pop((start, end), None) or Segment(self.context, start, end, self._parameters)
+            known = self._parts.pop((start, end), None)
+            segment = known or Segment(self.context, start, end, self._parameters)
             self._parts[start, end] = segment
             if len(self._parts) > MOST_PARTS:
                 del self._parts[next(iter(self._parts))]
