@@ -6,10 +6,11 @@ import functools
 from time import perf_counter
 
 from caffelite.errors import CaffeError, require
+from caffelite.launch import launch
 from caffelite.log import log as logger
 from caffelite.log import set_level
 
-_solvers = {"count": 1, "rank": 0}
+_solvers = {"count": launch().ranks, "rank": launch().rank}
 
 
 def set_mode_cpu() -> None:
@@ -38,10 +39,11 @@ class NCCL:
 
     @staticmethod
     def new_uid() -> str:
-        raise CaffeError("NCCL links GPUs, and caffelite runs on the CPU; one solver already uses every core")
+        raise CaffeError("NCCL links GPUs, and caffelite runs on the CPU; for several processes, use mpiexec")
 
 
 def solver_count() -> int:
+    """How many processes `mpiexec` or `srun` has started; otherwise 1."""
     return _solvers["count"]
 
 
@@ -52,6 +54,7 @@ def set_solver_count(count: int) -> None:
 
 
 def solver_rank() -> int:
+    """Which of those processes this is, from 0."""
     return _solvers["rank"]
 
 

@@ -2,11 +2,13 @@
 
 A terminal shows a progress bar, and the log goes to a file beside the snapshots. A pipe gets Caffe's log lines, on
 stderr. Ctrl-C and SIGTERM write a snapshot and stop; resuming gives exactly the weights of an unbroken run.
+Under mpiexec or srun, all processes train one net together, and batch_size counts for each.
 
 Example:
   caffelite train --solver solver.prototxt
   caffelite train --solver solver.prototxt --weights pretrained.caffemodel
   caffelite train --solver solver.prototxt --snapshot latest
+  mpiexec -n 8 caffelite train --solver solver.prototxt
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from caffelite.cli.glog import logging_to
 from caffelite.cli.net_flags import add_net_flags, comma_list, note_device
 from caffelite.cli.terminal import TrainingDisplay, notices_only, say
 from caffelite.errors import require
+from caffelite.launch import launch
 from caffelite.log import log
 from caffelite.progress import progress_bar
 
@@ -76,7 +79,7 @@ def _keep_log(stack: ExitStack, path: Path) -> None:
 def train(args: argparse.Namespace) -> Solver:
     from caffelite.solvers import get_solver
 
-    settings, on_terminal = _settings(args), sys.stderr.isatty()
+    settings, on_terminal = _settings(args), sys.stderr.isatty() and launch().rank == 0
     effects = {"SIGINT": args.sigint_effect, "SIGHUP": args.sighup_effect, "SIGTERM": "stop"}
     with notices_only(), ExitStack() as stack:
         if on_terminal:
@@ -93,4 +96,7 @@ def train(args: argparse.Namespace) -> Solver:
 
 
 def run(args: argparse.Namespace) -> None:
-    train(args)
+    from caffelite.solvers.team import join_team
+
+    with join_team():
+        train(args)

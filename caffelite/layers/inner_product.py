@@ -51,4 +51,7 @@ class InnerProduct(PlannedLayer):
         dy = plan.reshape(diffs[0], (x.shape[0], self.outputs))
         bias_gradient = plan.channel_sum(dy)
         dx = plan.reshape(matmul(plan, dy, weights.T if self.transposed else weights), node.bottoms[0].shape)
-        return [dx, matmul(plan, x.T, dy) if self.transposed else matmul(plan, dy.T, x), bias_gradient]
+        return [dx, self.weight_gradient(plan, x, dy), bias_gradient]
+
+    def weight_gradient(self, plan: Plan, x: Tensor, dy: Tensor) -> Tensor:
+        return matmul(plan, x.T, dy) if self.transposed else matmul(plan, dy.T, x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
@@ -56,6 +57,12 @@ class Layer:
         if any(propagate_down) or self.blobs:
             raise CaffeError(f"{self.__class__.__name__} has no backward(self, top, propagate_down, bottom) method")
 
+    def get_resume_state(self) -> Any:
+        """What a snapshot must keep besides `blobs` for an exact resume, as JSON values, or None."""
+
+    def set_resume_state(self, state: Any) -> None:
+        """Continue from what `get_resume_state` returned."""
+
 
 def _find_class(module_name: str, class_name: str) -> type[Layer]:
     require(all(module_name.split(".")) and class_name, "python_param needs a module and a layer, the class in it")
@@ -94,6 +101,16 @@ class Python(EagerLayer):
     @property
     def public(self) -> Layer:
         return self.user
+
+    def get_state(self) -> Any:
+        state = self.user.get_resume_state()
+        try:
+            return json.loads(json.dumps(state))  # a copy, and just what a resume will read
+        except (TypeError, ValueError) as error:
+            raise CaffeError(f'get_resume_state of the layer "{self.name}" must return JSON values: {error}') from None
+
+    def set_state(self, state: Any) -> None:
+        self.user.set_resume_state(state)
 
     def setup(self, bottom: BlobVec, top: BlobVec) -> None:
         self.user.setup(bottom, top)

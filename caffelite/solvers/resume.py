@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from caffelite.errors import CaffeError, located, require
@@ -28,6 +28,13 @@ class ResumeState:
     history_checksum: int  # of Caffe's fields
     losses: list[float]  # those in the smoothed loss
     nets: list[LayerStates]  # the training net's, then each test net's
+    other_ranks: list[list[LayerStates]] = field(default_factory=list)  # where theirs differ from rank 0's
+
+    def nets_of(self, rank: int, count: int) -> list[LayerStates]:
+        """On another number of ranks than the snapshot's, all continue from the states of rank 0."""
+        if not rank or count != len(self.other_ranks) + 1:
+            return self.nets
+        return [common | own for common, own in zip(self.nets, self.other_ranks[rank - 1])]
 
     def encode(self) -> bytes:
         state = asdict(self)
@@ -41,6 +48,7 @@ class ResumeState:
             require(envelope["checksum"] == _checksum(envelope["state"]), DAMAGED)
             state = ResumeState(**envelope["state"])
             state.losses, state.nets = list(map(float, state.losses)), list(map(dict, state.nets))
+            state.other_ranks = [list(map(dict, nets)) for nets in state.other_ranks]
         except _MALFORMED:
             raise CaffeError(DAMAGED) from None
         return state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from caffelite.errors import CaffeError
 from caffelite.net import Net
 
 Scores = dict[str, Array]
+Sums = tuple[int, float, Scores]  # a count of batches, and the totals of their losses and outputs
 
 
 def outputs(net: Net) -> Scores:
@@ -26,8 +27,12 @@ class Tally:
         self._totals: Scores = {}
 
     def run_batch(self) -> Scores:
-        self._loss += self.net._forward(0, len(self.net.layers) - 1)
+        loss = self.net._forward(0, len(self.net.layers) - 1)
         scores = outputs(self.net)
+        self._add(1, loss, scores)
+        return scores
+
+    def _add(self, batches: int, loss: float, scores: Scores) -> None:
         for name, values in scores.items():
             if not self.batches:
                 self._totals[name] = np.zeros(values.size)
@@ -35,8 +40,17 @@ class Tally:
             if total.size != values.size:
                 raise CaffeError(f'the output "{name}" changed its size from {total.size} to {values.size} in one test')
             total += values
-        self.batches += 1
-        return scores
+        self.batches, self._loss = self.batches + batches, self._loss + loss
+
+    @property
+    def sums(self) -> Sums:
+        return self.batches, self._loss, self._totals
+
+    def replace(self, parts: Iterable[Sums]) -> None:
+        """Become the total of several tallies."""
+        self.batches, self._loss, self._totals = 0, 0.0, {}
+        for part in parts:
+            self._add(*part)
 
     @property
     def means(self) -> Scores:

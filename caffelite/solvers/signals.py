@@ -13,10 +13,13 @@ Effect = Literal["stop", "snapshot", "none", "interrupt"]
 class Requests:
     """While it is entered, the signals in `effects` set its flags, and Ctrl-C waits for the end of the iteration.
 
-    A second Ctrl-C raises at once, so a layer that hangs can still be left.
+    A second Ctrl-C raises at once, so a layer that hangs can still be left. Requests that are `shared` with other
+    ranks wait in `heard`, until all ranks set their flags together.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shared: bool = False) -> None:
+        self.shared = shared
+        self.heard: list[Effect] = []
         self.effects: Mapping[int, Effect] = {}
         self.snapshot = self.stop = self.interrupt = False
         self._previous: dict[int, Any] = {}
@@ -24,9 +27,15 @@ class Requests:
 
     def _receive(self, number: int, frame: object) -> None:
         effect = self.effects.get(number, "interrupt")
-        if number == signal.SIGINT and effect in ("stop", "interrupt") and (self.stop or self.interrupt):
+        ends = ("stop", "interrupt")
+        ending = any(each in self.heard for each in ends) if self.shared else self.stop or self.interrupt
+        if number == signal.SIGINT and effect in ends and ending:
             raise KeyboardInterrupt
-        if effect != "none":
+        if effect == "none":
+            return
+        if self.shared:
+            self.heard.append(effect)
+        else:
             setattr(self, effect, True)
 
     def __enter__(self) -> None:
@@ -43,6 +52,7 @@ class Requests:
             return
         while self._previous:
             signal.signal(*self._previous.popitem())
-        interrupted, self.interrupt, self.stop = self.interrupt, False, False
+        interrupted, self.interrupt, self.stop = self.interrupt or "interrupt" in self.heard, False, False
+        self.heard.clear()
         if interrupted and kind is None:
             raise KeyboardInterrupt

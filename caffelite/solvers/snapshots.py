@@ -152,7 +152,7 @@ class SnapshotFolder:
             log.warning("Moved %d snapshot files of an earlier run to %s", len(files), aside)
         self._foreign_after = None
 
-    def write(self, net: Net, state: SolverSnapshot, losses: list[float], nets: list[LayerStates]) -> None:
+    def write(self, net: Net, state: SolverSnapshot, losses: list[float], ranks: list[list[LayerStates]]) -> None:
         form = "HDF5" if self._hdf5 else "binary proto"
         state.learned_net, path = self.path(state.iter, WEIGHTS), self.path(state.iter, STATE)
         diffs = [arrays for _, arrays in net._stored_layers("gradient")] if self.settings.snapshot_diff else None
@@ -161,8 +161,8 @@ class SnapshotFolder:
             log.info("Snapshotting to %s file %s", form, state.learned_net)
             write = write_weights_hdf5 if self._hdf5 else write_weights
             write(state.learned_net, net.name, net._stored_layers(), diffs)
-            resume = ResumeState(_file_checksum(state.learned_net), _history_checksum(state), losses, nets)
-            state.resume_state = resume.encode()
+            checksums = _file_checksum(state.learned_net), _history_checksum(state)
+            state.resume_state = ResumeState(*checksums, losses, ranks[0], ranks[1:]).encode()
             log.info("Snapshotting solver state to %s file %s", form, path)
             write_solver_state(path, state, self._hdf5)
         except OSError as error:

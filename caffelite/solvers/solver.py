@@ -22,12 +22,13 @@ from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.seeds import set_random_seed
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
-from caffelite.solvers.resume import layer_states, set_layer_states
+from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
 from caffelite.solvers.schedule import learning_rate, steps_taken
 from caffelite.solvers.scores import Scores, Tally, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
-from caffelite.solvers.signals import Effect, Requests
+from caffelite.solvers.signals import Effect
 from caffelite.solvers.snapshots import Pair, SnapshotFolder, read_pair
+from caffelite.solvers.team import join_team
 from caffelite.solvers.update import Route, Updater
 
 LATEST = "latest"
@@ -39,11 +40,13 @@ class Solver:
     """Trains a net as a solver file or a SolverParameter says. A subclass has its own rule, whatever `type` says.
 
     With `observable=False`, blobs other than the outputs, and diffs, are not kept for reading after a step.
+    Under `mpiexec` or `srun`, the solvers of all processes train one net together.
     """
 
     type: ClassVar[str] = ""
 
     def __init__(self, solver_file: SolverSource, *, observable: bool = True) -> None:
+        self._team = team = join_team()
         settings = load_settings(solver_file)
         self.param = param = settings.message
         if self.type:
@@ -55,15 +58,18 @@ class Solver:
             runtime.set_mode_gpu()
         if param.random_seed >= 0:
             set_random_seed(param.random_seed)
+        else:
+            team.share_seed()
         self.net, self.test_nets = build_nets(settings, observable or param.debug_info)
+        team.divide(self.net, self.test_nets)
         self.iter = 0
         self.test_scores: list[Scores] = [{} for _ in self.test_nets]  # each test net's mean outputs at its last test
         self.after_iteration: list[Callback] = []  # unlike `add_callback`, these cost the update no speed
         self.after_test: list[Callback] = []
         self.snapshots = SnapshotFolder(settings)
-        self._updater = Updater(param, self.net._wiring.parameters, show_updates=observable or param.snapshot_diff)
+        self._updater = Updater(param, self.net._wiring.parameters, team.route, observable or param.snapshot_diff)
         self._callbacks: list[tuple[Callback, Callback]] = []
-        self._requests = Requests()
+        self._requests = team.requests
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._rate_steps = 0
         self._shared = self._weights_identity()
@@ -95,7 +101,7 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Run this many iterations, with the tests, log lines and snapshots that fall due."""
-        with self._requests:
+        with self._requests, self._team:
             self._run_until(self.iter + iterations)
 
     def solve(self, resume_file: PathLike | None = None, *, signals: Mapping[int, Effect] | None = None) -> None:
@@ -106,12 +112,12 @@ class Solver:
         if resume_file is not None:
             self.restore(resume_file)
         if param.snapshot_after_train:
-            self.snapshots.prove_writable(self.net, self._updater.history)
+            self._prove_writable()
         if signals is None:
             signals = {signal.SIGTERM: "stop"} if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else {}
         self._requests.effects = signals
         try:
-            with self._requests:
+            with self._requests, self._team:
                 self._solve()
         finally:
             self._requests.effects = {}
@@ -122,17 +128,21 @@ class Solver:
         if requests.interrupt:
             return
         wanted = param.snapshot_after_train or requests.stop or self._owes_snapshot
-        if wanted and self.snapshots.newest != self.iter:
-            self.snapshot()
+        if self._team.from_leader(wanted and self.snapshots.newest != self.iter):
+            self._snapshot_together()
         if requests.stop:
             log.info("Optimization stopped early.")
             return
         if self._due(param.display):
-            self._losses.append(self._forward())
+            self._losses.append(self._team.average_pass(self._forward()))
             log.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
         if self._due(param.test_interval):
             self.test_all()
         log.info("Optimization Done.")
+
+    def _prove_writable(self) -> None:
+        if self._team.rank == 0:
+            self.snapshots.prove_writable(self.net, self._updater.history)
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -140,8 +150,9 @@ class Solver:
     def _run_until(self, end: int) -> None:
         param, requests = self.param, self._requests
         if param.snapshot and not self._started:
-            self.snapshots.prove_writable(self.net, self._updater.history)
+            self._prove_writable()
         if not self._started:
+            self._team.copy_from_leader(self.net)
             diagnosis.warn_of_empty_statistics(self.net)
             self._started, self._last_display = True, (self.iter, perf_counter())
         while self.iter < end and not (requests.stop or requests.interrupt):
@@ -164,19 +175,22 @@ class Solver:
         display = self._due(param.display)
         aloud = display and param.debug_info
         # In another phase, the net would keep weights that it packed just before the update.
-        route = updater.begin(may_fuse=net.phase == TRAIN and not (self._callbacks or net._callbacks or aloud))
+        may_fuse = net.phase == TRAIN and not (self._callbacks or net._callbacks or aloud)
+        route = updater.begin(self._team.agree(may_fuse))
         for on_start, _ in self._callbacks:
             on_start()
         loss = 0.0
-        for _ in range(param.iter_size):
+        for index in range(param.iter_size):
             loss += self._forward(aloud)
+            sink = route.next_pass(index)
             if route.direct:
                 updater.announce(self.lr, self.iter)
             if aloud:
-                diagnosis.backward_aloud(net, route)
+                diagnosis.backward_aloud(net, sink)
             else:
-                net._backward(len(net.layers) - 1, 0, route)
-        self._losses.append(loss / param.iter_size)
+                net._backward(len(net.layers) - 1, 0, sink)
+        route.complete()
+        self._losses.append(self._team.average_pass(loss) / param.iter_size)
         if display:
             self._display()
         for _, on_gradients_ready in self._callbacks:
@@ -196,7 +210,10 @@ class Solver:
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that their diffs hold now. This counts as an iteration."""
-        self._finish_update(self._updater.route(may_fuse=False))
+        route = self._updater.route(self._team.agree(False))
+        route.complete()
+        self._team.average_pass(0.0)
+        self._finish_update(route)
 
     def _display(self) -> None:
         (then, started), now = self._last_display, perf_counter()
@@ -219,9 +236,7 @@ class Solver:
         for index, (net, batches) in enumerate(zip(self.test_nets, self.param.test_iter)):
             log.info("Iteration %d, Testing net (#%d)", self.iter, index)
             tally = Tally(net)
-            while tally.batches < batches and not (self._requests.stop or self._requests.interrupt):
-                tally.run_batch()
-            if tally.batches < batches:
+            if not self._run_test(tally, batches):
                 log.info("Test interrupted.")
                 for rewound, states in zip(self.test_nets, before):  # whoever goes on repeats the whole test
                     set_layer_states(rewound, states)
@@ -235,18 +250,35 @@ class Solver:
             callback()
         return True
 
+    def _run_test(self, tally: Tally, batches: int) -> bool:
+        for works in self._team.test_rounds(tally.net, batches):
+            if self._requests.stop or self._requests.interrupt:
+                return False
+            if works:
+                tally.run_batch()
+        self._team.pool(tally)
+        return True
+
     def snapshot(self) -> None:
-        """Write the weights and the solver's state, under `snapshot_prefix`."""
+        """Write the weights and the solver's state, under `snapshot_prefix`. Only rank 0 does, and waits for none."""
+        self._write_snapshot([])
+
+    def _snapshot_together(self) -> None:
+        self._write_snapshot(self._team.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
+
+    def _write_snapshot(self, other_ranks: list[list[LayerStates]]) -> None:
+        if self._team.rank:
+            return
         diagnosis.require_finite_weights(self.net, self.iter)
         state = SolverSnapshot(self.iter, "", self._rate_steps, self._updater.history)
         nets = [layer_states(net) for net in (self.net, *self.test_nets)]
-        self.snapshots.write(self.net, state, list(self._losses), nets)
+        self.snapshots.write(self.net, state, list(self._losses), [nets, *other_ranks])
         self._owes_snapshot = False
 
     def _try_snapshot(self) -> None:
         self._requests.snapshot = False
         try:
-            self.snapshot()
+            self._snapshot_together()
         except diagnosis.DivergenceError:
             raise
         except CaffeError as error:
@@ -257,24 +289,34 @@ class Solver:
 
     def restore(self, state_file: PathLike) -> None:
         """Continue from a .solverstate. "latest" is the newest complete snapshot, if there is any."""
+        team = self._team
+        pair = None if team.rank else self._load(state_file)
+        progress = team.from_leader((pair.state.iter, pair.state.current_step, pair.resume) if pair else None)
+        if progress is None:
+            return
+        team.copy_from_leader(self.net, self._updater.history)
+        self.iter, self._rate_steps, resume = progress
+        self._last_display = (self.iter, perf_counter())
+        self._losses.clear()
+        if resume is not None:
+            self._losses.extend(resume.losses)
+            for net, states in zip((self.net, *self.test_nets), resume.nets_of(team.rank, team.count)):
+                set_layer_states(net, states)
+
+    def _load(self, state_file: PathLike) -> Pair | None:
+        """Take a snapshot's weights and history."""
         pair = self.snapshots.latest() if os.fspath(state_file) == LATEST else read_pair(state_file)
         if pair is None:
             log.warning("There is no snapshot %s_iter_* yet, so training starts afresh.", self.snapshots.prefix)
-            return
+            return None
         log.info("Restoring previous solver status from %s", pair.path)
         self._check_history(pair)
         if pair.weights is not None:
             self.net.copy_from(pair.weights)
         for own, stored in zip(self._updater.history, pair.state.history):
             own[...] = stored.reshape(own.shape)
-        self.iter, self._rate_steps = pair.state.iter, pair.state.current_step
-        self._last_display = (self.iter, perf_counter())
-        self._losses.clear()
-        if pair.resume is not None:
-            self._losses.extend(pair.resume.losses)
-            for net, states in zip((self.net, *self.test_nets), pair.resume.nets):
-                set_layer_states(net, states)
         self.snapshots.continue_from(pair)
+        return pair
 
     def _check_history(self, pair: Pair) -> None:
         own, stored, slots = self._updater.history, pair.state.history, self._updater.slots

@@ -8,14 +8,14 @@ gradient in its diff, and one separate program applies the same rule to those.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from caffelite.blob import Array, aligned_zeros
 from caffelite.cpu import Arena, Expr, Plan, Program, Tensor, sign
 from caffelite.errors import CaffeError
-from caffelite.graph.trace import ADD_TO_DIFFS
+from caffelite.graph.trace import ADD_TO_DIFFS, Sink
 from caffelite.graph.wiring import Parameter, Site
 from caffelite.layers.planned import Node, PlannedLayer
 from caffelite.log import log
@@ -35,31 +35,40 @@ class Slot:
         self.history = [aligned_zeros(self.blob.count) for _ in range(histories)]
         self.learns = parameter.spec.lr_mult != 0 and self.blob.count > 0
         self.planned = all(isinstance(site.layer, PlannedLayer) for site in parameter.users)
+        self.has_one_source = self.planned and len(parameter.users) == 1  # one tensor is its whole gradient
 
     def copy_history(self, array: Array) -> None:
         array.reshape(-1)[:] = self.history[0]
 
 
 class Route:
-    """A sink that says where each gradient goes: into the rule at once, into a diff, or nowhere."""
+    """A sink that says where each gradient goes: into the rule at once, into a diff, or nowhere.
 
-    def __init__(self, updater: Updater, fuse: bool) -> None:
-        self.updater = updater
-        self.direct = {
-            slot.parameter: slot
-            for slot in updater.learning
-            if fuse and slot.planned and len(slot.parameter.users) == 1
-        }
+    A subclass delivers the gradients of the `staged` slots itself, in those vectors.
+    """
+
+    def __init__(self, updater: Updater, may_fuse: bool, staged: dict[Slot, Tensor]) -> None:
+        self.updater, self.staged = updater, staged
+        fuse = may_fuse and updater.settings.iter_size == 1 and not updater.settings.clip_gradients >= 0
+        slots = [slot for slot in updater.slots if slot not in staged]
+        self.direct = {slot.parameter: slot for slot in slots if fuse and slot.learns and slot.has_one_source}
         # Under force_backward a frozen parameter has a gradient too, which counts towards the norm.
         self.gathered = [
             slot
-            for slot in updater.slots
+            for slot in slots
             if slot.parameter not in self.direct and (slot.learns or not slot.planned or (not fuse and _fed(slot)))
         ]
         self._gathers = {slot.parameter for slot in self.gathered}
         self.waiting = dict(self.direct)  # those that no backward pass has given a gradient; they still decay
         self.program: Program | None = None
         self.program_key: object = None
+
+    def next_pass(self, index: int) -> Sink:
+        """The sink for an iteration's backward pass of this index. Call it after the forward pass."""
+        return self
+
+    def complete(self) -> None:
+        """Call after the last pass, before anything reads the gradients."""
 
     def record(
         self, plan: Plan, parameter: Parameter, gradient: Tensor, site: Site, node: Node, diffs: list[Tensor]
@@ -82,8 +91,14 @@ def _fed(slot: Slot) -> bool:
 class Updater:
     """One iteration is `begin`, backward passes with its route as their sink, and `finish`."""
 
-    def __init__(self, settings: SolverParameter, parameters: Sequence[Parameter], show_updates: bool) -> None:
-        self.settings, self.rule = settings, RULES[settings.type]
+    def __init__(
+        self,
+        settings: SolverParameter,
+        parameters: Sequence[Parameter],
+        new_route: Callable[[Updater, bool], Route],
+        show_updates: bool,
+    ) -> None:
+        self.settings, self.rule, self._new_route = settings, RULES[settings.type], new_route
         self.show_updates = show_updates  # whether a parameter's diff holds its last update afterwards
         for parameter in parameters:
             check_limits(parameter)
@@ -107,10 +122,9 @@ class Updater:
         constants = (s.momentum, s.weight_decay, s.momentum2, s.rms_decay, s.delta, s.clip_gradients, s.iter_size)
         if constants != self._constants:  # a script has edited `solver.param`
             self._constants, self._routes = constants, {}
-        fuse = may_fuse and s.iter_size == 1 and not s.clip_gradients >= 0
-        if fuse not in self._routes:
-            self._routes[fuse] = Route(self, fuse)
-        return self._routes[fuse]
+        if may_fuse not in self._routes:
+            self._routes[may_fuse] = self._new_route(self, may_fuse)
+        return self._routes[may_fuse]
 
     def begin(self, may_fuse: bool) -> Route:
         route = self.route(may_fuse)
@@ -126,7 +140,7 @@ class Updater:
 
     def finish(self, route: Route) -> None:
         """Update whatever the backward pass did not."""
-        if route.gathered or route.waiting:
+        if route.gathered or route.waiting or route.staged:
             self._separate_program(route).run()
         if self.show_updates:
             self._show_updates(route)
@@ -157,7 +171,7 @@ class Updater:
         record_max_norm(plan, slot.parameter)
 
     def _separate_program(self, route: Route) -> Program:
-        slots = [*route.gathered, *route.waiting.values()]
+        slots = [*route.gathered, *route.staged, *route.waiting.values()]
         for slot in slots:
             blob = slot.blob
             if blob.shape != slot.shape and slot.learns:
@@ -165,7 +179,7 @@ class Updater:
                 raise CaffeError(f"{place}: a parameter was reshaped from {slot.shape} to {blob.shape}")
             if blob.values.pending is not None:
                 blob.values.read(blob.shape)
-            if blob.gradient.pending is not None and slot.parameter not in route.waiting:
+            if blob.gradient.pending is not None and slot.parameter not in route.waiting and slot not in route.staged:
                 blob.gradient.read(blob.shape)
         key = [(slot.blob.values, id(slot.blob.values.memory), id(slot.blob.gradient.memory)) for slot in slots]
         if route.program is None or key != route.program_key:  # `share_with` moves the weights
@@ -176,6 +190,7 @@ class Updater:
     def _plan_separately(self, route: Route) -> Plan:
         plan = Plan()
         diffs = {slot: plan.parameters.tensor(slot.blob.gradient, (slot.blob.count,)) for slot in route.gathered}
+        diffs |= route.staged
         self._scale.array()[()] = 1 / self.settings.iter_size
         if self.settings.clip_gradients >= 0:
             sums = [plan.channel_sum(part * part) for diff in diffs.values() for part in _as_columns(diff)]

@@ -1,0 +1,174 @@
+"""Averages gradients over the ranks. Each parameter goes one of three ways.
+
+- Factored: for a wide InnerProduct, ranks gather the two small factors of the weights' gradient, and each multiplies
+  them out. The update stays inside that product, as on one process.
+- Staged: the kernel that computes the gradient writes it into a bucket. A full bucket is summed over the ranks while
+  the backward pass goes on, and the update reads it where it lies.
+- Late: what must collect in a diff (shared weights, Python layers, callbacks) is averaged there after the pass.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+from caffelite.blob import Array, aligned_zeros
+from caffelite.cpu import Plan, Tensor, target, where
+from caffelite.graph.trace import Sink
+from caffelite.graph.wiring import Parameter, Site
+from caffelite.layers.inner_product import InnerProduct
+from caffelite.layers.planned import Node
+from caffelite.solvers.mpi.world import World
+from caffelite.solvers.update import Route, Slot, Updater
+
+BUCKET_FLOATS = 2**20
+FLOPS_PER_BYTE = 200  # what a machine computes while its link moves a byte: 250 GFLOP/s on 10 Gbit/s
+
+
+def summing_bytes(floats: int, ranks: int) -> float:
+    """What each rank receives in a bandwidth-optimal all-reduce."""
+    return 8 * floats * (ranks - 1) / ranks
+
+
+def gathering_bytes(rows: int, inputs: int, outputs: int, ranks: int) -> int:
+    return 4 * rows * (inputs + outputs) * (ranks - 1)
+
+
+def worth_factoring(rows: int, inputs: int, outputs: int, ranks: int) -> bool:
+    """Gathering moves fewer bytes, but then every rank multiplies the other ranks' rows too."""
+    extra_flops = 2 * rows * inputs * outputs * (ranks - 1)
+    cost = gathering_bytes(rows, inputs, outputs, ranks) + extra_flops / FLOPS_PER_BYTE
+    return 0 < cost < summing_bytes(inputs * outputs, ranks)
+
+
+def _is_wide(slot: Slot, passes: int, ranks: int) -> bool:
+    site = slot.parameter.users[0]
+    layer = site.layer
+    if not isinstance(layer, InnerProduct) or slot.blob is not layer.blobs[0]:
+        return False
+    return worth_factoring(passes * math.prod(site.first_shapes[0][:-1]), layer.inputs, layer.outputs, ranks)
+
+
+def _in_buckets(slots: list[Slot]) -> list[list[Slot]]:
+    """In the order of the backward pass."""
+    buckets: list[list[Slot]] = []
+    filled = BUCKET_FLOATS
+    for slot in sorted(slots, key=lambda slot: -slot.parameter.users[0].index):
+        if filled >= BUCKET_FLOATS:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(slot)
+        filled += slot.blob.count
+    return buckets
+
+
+class _Place(NamedTuple):
+    memory: Array
+    full_buckets: int  # once this gradient is written
+
+
+class SharedRoute(Route):
+    """The route of one rank among several. Its passes must all be announced by `next_pass`."""
+
+    def __init__(self, world: World, updater: Updater, may_fuse: bool) -> None:
+        self.world, self.passes = world, updater.settings.iter_size
+        free = [slot for slot in updater.learning if may_fuse and slot.has_one_source]
+        self.factored = {slot.parameter: slot for slot in free if _is_wide(slot, self.passes, world.count)}
+        self.buckets: list[Array] = []
+        self._places: dict[Parameter, _Place] = {}
+        staged = [slot for slot in free if slot.parameter not in self.factored]
+        for members in _in_buckets(staged):
+            self._add_bucket(members)
+        tensors = {slot: Tensor.over(self._places[slot.parameter].memory, (slot.blob.count,)) for slot in staged}
+        super().__init__(updater, may_fuse, tensors)
+        self._uneven = _UnevenSink(self)
+        self._adds = Tensor.of(0.0)  # whether this pass adds to the buckets, or is the first
+        self._pass = 0
+        self._requests: list[Any] = []
+
+    def _add_bucket(self, members: list[Slot]) -> None:
+        sizes = [target.round_up(slot.blob.count, target.LINE) for slot in members]
+        bucket, start = aligned_zeros(sum(sizes)), 0
+        for slot, size in zip(members, sizes):
+            full = len(self.buckets) + (slot is members[-1])
+            self._places[slot.parameter] = _Place(bucket[start : start + slot.blob.count], full)
+            start += size
+        self.buckets.append(bucket)
+
+    def next_pass(self, index: int) -> Sink:
+        self._pass = index
+        self._adds.array()[()] = index > 0
+        if not self.factored:
+            return self
+        sizes = tuple(parameter.users[0].tops[0].count for parameter in self.factored)
+        return self if len(set(self.world.roll_call(hash(sizes)))) == 1 else self._uneven
+
+    def record(
+        self,
+        plan: Plan,
+        parameter: Parameter,
+        gradient: Tensor,
+        site: Site,
+        node: Node,
+        diffs: list[Tensor],
+        even: bool = True,
+    ) -> None:
+        if parameter in self._places:
+            self._stage(plan, self._places[parameter], gradient)
+            return
+        if parameter in self.factored:
+            layer = site.layer
+            assert isinstance(layer, InnerProduct)
+            if even and worth_factoring(node.saved.shape[0], layer.inputs, layer.outputs, self.world.count):
+                gradient = self._multiply_out(plan, layer, node.saved, diffs[0])
+            else:
+                share, gradient = self._share_of(plan, gradient), Tensor.empty(gradient.shape)
+                plan.host(self.world.comm.Allreduce, [share], [gradient])
+        super().record(plan, parameter, gradient, site, node, diffs)
+
+    def _share_of(self, plan: Plan, tensor: Tensor) -> Tensor:
+        return plan.compute(tensor * (1 / self.world.count), range(tensor.ndim))
+
+    def _multiply_out(self, plan: Plan, layer: InnerProduct, x: Tensor, dy: Tensor) -> Tensor:
+        rows = x.shape[0]
+        factors = plan.contiguous(x), self._share_of(plan, plan.reshape(dy, (rows, layer.outputs)))
+        all_x, all_dy = (Tensor.empty((rows * self.world.count, factor.shape[1])) for factor in factors)
+        for own, whole in zip(factors, (all_x, all_dy)):
+            plan.host(self.world.comm.Allgather, [own], [whole])
+        return layer.weight_gradient(plan, all_x, all_dy)
+
+    def _stage(self, plan: Plan, place: _Place, gradient: Tensor) -> None:
+        total, share = Tensor.over(place.memory, gradient.shape), gradient * (1 / self.world.count)
+        if self.passes > 1:
+            share += where(self._adds.along(0, total.ndim) > 0, total, 0)
+        plan.assign(total, share)
+        if place.full_buckets:
+            plan.host(partial(self._send_in_last_pass, place.full_buckets), [total])
+
+    def _send_in_last_pass(self, full_buckets: int, written: Array) -> None:
+        if self._pass == self.passes - 1:
+            self._send(full_buckets)
+            self.world.mpi.Request.Testall(self._requests)  # most libraries move data only inside their own calls
+
+    def _send(self, full_buckets: int) -> None:
+        self._requests += map(self.world.start_sum, self.buckets[len(self._requests) : full_buckets])
+
+    def complete(self) -> None:
+        self._send(len(self.buckets))
+        late = [slot.blob for slot in self.gathered if slot.parameter not in self.factored]
+        self.world.average(blob.gradient.write(blob.shape) for blob in late)
+        self.world.mpi.Request.Waitall(self._requests)
+        self._requests = []
+
+
+class _UnevenSink:
+    """For a pass in which the ranks' batches differ in size, as regions of interest do, and cannot be stacked."""
+
+    def __init__(self, route: SharedRoute) -> None:
+        self.route = route
+
+    def record(
+        self, plan: Plan, parameter: Parameter, gradient: Tensor, site: Site, node: Node, diffs: list[Tensor]
+    ) -> None:
+        self.route.record(plan, parameter, gradient, site, node, diffs, even=False)

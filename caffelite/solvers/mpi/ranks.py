@@ -1,0 +1,116 @@
+"""A solver's team when a launcher has started several processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from types import TracebackType
+
+import numpy as np
+
+from caffelite.blob import Array, Blob
+from caffelite.layers.data import StreamLayer
+from caffelite.layers.planned import PlannedLayer
+from caffelite.layers.python import Python
+from caffelite.layers.recurrent import LSTM, RNN
+from caffelite.net import Net
+from caffelite.seeds import new_seed, set_random_seed
+from caffelite.solvers.mpi.gradients import SharedRoute
+from caffelite.solvers.mpi.world import join_world
+from caffelite.solvers.resume import LayerStates, layer_states
+from caffelite.solvers.scores import Tally
+from caffelite.solvers.signals import Requests
+from caffelite.solvers.team import Team, Value
+from caffelite.solvers.update import Route, Updater
+
+EFFECT_BITS = {"stop": 2, "snapshot": 4, "interrupt": 8}  # in the answer to a roll call, above the wish
+
+
+def _streams(net: Net) -> list[StreamLayer]:
+    return [site.layer for site in net._wiring.sites if isinstance(site.layer, StreamLayer)]
+
+
+def _can_split_test(net: Net) -> bool:
+    """Python layers choose their own records, and recurrent ones carry state from each batch to the next."""
+    return not any(isinstance(site.layer, (Python, LSTM, RNN)) for site in net._wiring.sites)
+
+
+class Ranks(Team):
+    def __init__(self) -> None:
+        self.world = join_world()
+        self.rank, self.count = self.world.rank, self.world.count
+        self.requests = Requests(shared=True)
+        self._statistics: list[Blob] = []
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.world.failed |= error is not None
+
+    def share_seed(self) -> None:
+        set_random_seed(self.from_leader(new_seed()))
+
+    def divide(self, net: Net, test_nets: list[Net]) -> None:
+        for each in (net, *test_nets):
+            for site in each._wiring.sites:
+                if each is net or not isinstance(site.layer, StreamLayer):
+                    site.layer.set_rank(self.rank, self.count)
+        layers = [site.layer for site in net._wiring.sites if isinstance(site.layer, PlannedLayer)]
+        self._statistics = [blob for layer in layers if not (layer.learns or layer.repeatable) for blob in layer.blobs]
+
+    def route(self, updater: Updater, may_fuse: bool) -> Route:
+        return SharedRoute(self.world, updater, may_fuse)
+
+    def agree(self, wish: bool = True) -> bool:
+        heard = {self.requests.heard.pop() for _ in range(len(self.requests.heard))}
+        answers = self.world.roll_call(wish + sum(EFFECT_BITS[effect] for effect in heard))
+        for effect, bit in EFFECT_BITS.items():
+            if any(answer & bit for answer in answers):
+                setattr(self.requests, effect, True)
+        return all(answer & 1 for answer in answers)
+
+    def average_pass(self, loss: float) -> float:
+        self.agree()  # so that a signal ends this iteration, not the next
+        arrays = [blob.values.write((blob.count,)) for blob in self._statistics]
+        means = np.concatenate([[loss], *arrays], dtype=np.float64)
+        self.world.average([means])
+        start = 1
+        for array in arrays:
+            array[:] = means[start : start + array.size]
+            start += array.size
+        return float(means[0])
+
+    def test_rounds(self, net: Net, batches: int) -> Iterator[bool]:
+        """Together the ranks read exactly the records that one process would, so the last round may leave some idle."""
+        splits, streams = _can_split_test(net), _streams(net)
+        for done in range(0, batches, self.count if splits else 1):
+            working = min(self.count, batches - done) if splits else self.count
+            for layer in streams if splits and self.rank < working else ():
+                layer.set_rank(self.rank, working)
+            self.agree()
+            yield self.rank < working
+            if working < self.count:
+                for layer, state in zip(streams, self.from_leader([layer.get_state() for layer in streams])):
+                    layer.set_state(state)
+
+    def pool(self, tally: Tally) -> None:
+        self.world.roll_call()
+        tally.replace(self.world.comm.allgather(tally.sums))
+
+    def from_leader(self, value: Value) -> Value:
+        self.world.roll_call()
+        shared: Value = self.world.comm.bcast(value)
+        return shared
+
+    def copy_from_leader(self, net: Net, history: Iterable[Array] = ()) -> None:
+        self.world.roll_call()
+        blobs = [parameter.blob for parameter in net._wiring.parameters]
+        for array in (*(blob.values.write(blob.shape) for blob in blobs), *history):
+            self.world.comm.Bcast(array)
+
+    def prepare_snapshot(self, nets: list[Net], history: list[Array]) -> list[list[LayerStates]]:
+        if not self.world.alike:  # factored gradients round differently, and a resume would start all from rank 0's
+            self.copy_from_leader(nets[0], history)
+        own = [layer_states(net) for net in nets]
+        differing = [
+            {key: state for key, state in states.items() if state != leaders.get(key)}
+            for states, leaders in zip(own, self.from_leader(own))
+        ]
+        return list(self.world.comm.gather(differing) or ())[1:]
