@@ -5,19 +5,20 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite import net as core
-from caffelite.blob import Array, Blob, checked_shape
+from caffelite.blob import Array, Blob, Shape, checked_shape
 from caffelite.dnn.custom import SUFFIX, adopt_custom_layers
 from caffelite.errors import CaffeError, located, require, suggestion
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.rules import is_included
 from caffelite.graph.wiring import Site
+from caffelite.layers.base import overwrite
 from caffelite.layers.detection import DetectionOutput
 from caffelite.log import log
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, NetState
@@ -63,11 +64,8 @@ class Layer:
         return padded
 
 
-def _separate_tops(layers: Sequence[LayerParameter]) -> dict[str, str]:
-    """Give each layer that works in place a top of its own, so that any layer's result can be asked for.
-
-    Returns the last name that each renamed blob has.
-    """
+def _separate_tops(layers: Sequence[LayerParameter]) -> None:
+    """Give each layer that works in place a top of its own, so that any layer's result can be asked for."""
     latest: dict[str, str] = {}
     for index, layer in enumerate(layers):
         bottoms = list(layer.bottom)
@@ -75,7 +73,6 @@ def _separate_tops(layers: Sequence[LayerParameter]) -> dict[str, str]:
         if layer.type != "Python":  # which may count on sharing the blob
             latest.update({name: f"{name}{IN_PLACE}{index}" for name in layer.top if name in bottoms})
         layer.top[:] = [latest.get(name, name) for name in layer.top]
-    return latest
 
 
 def _listed(sites: Sequence[Site], written: set[str]) -> list[Layer]:
@@ -95,6 +92,27 @@ def _is_warning(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.WARNING
 
 
+class _Model:
+    """A built net, and the ways to find its layers."""
+
+    def __init__(self, file: NetFile, weights: str | bytes | None, inputs: Mapping[str, Shape]) -> None:
+        log.addFilter(_is_warning)  # OpenCV loads silently
+        try:
+            self.net = net = core.Net(file, TEST, weights=weights, inputs=inputs, observable=False)
+        finally:
+            log.removeFilter(_is_warning)
+        self.layers = _listed(net._wiring.sites, {message.name for message in file.message.layer})
+        require(self.layers, f"{file.source} has no layer besides its inputs")
+        # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
+        numbered = list(enumerate(self.layers, 1))
+        self.ids = {layer._site.message.name: number for number, layer in reversed(numbered)}
+        self.ids.update({layer.name: number for number, layer in numbered})
+        tops = {blob: name.partition(IN_PLACE)[0] for name, blob in net.blobs.items()}
+        self.outputs = {tops[layer._output]: layer for layer in self.layers if layer._output in tops}
+        self.outputs.update({name: self.layers[number - 1] for name, number in self.ids.items()})
+        self.outputs[""] = self.layers[-1]
+
+
 class Net:
     """What `readNetFromCaffe` returns. Use each net from one thread at a time."""
 
@@ -103,40 +121,42 @@ class Net:
         with located(file.source):
             messages = [layer for layer in file.message.layer if is_included(layer, state)]
         adopt_custom_layers(messages, weights)
-        renamed = _separate_tops(messages)
-        log.addFilter(_is_warning)  # OpenCV loads silently
-        try:
-            self._net = net = core.Net(file, TEST, weights=weights, observable=False)
-        finally:
-            log.removeFilter(_is_warning)
-
-        self._layers = _listed(net._wiring.sites, {message.name for message in messages})
-        require(self._layers and net.inputs, f"{file.source} needs an input and a layer; use the deploy prototxt")
-        # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
-        self._ids: dict[str, int] = {}
-        numbers = {layer._output: number for number, layer in enumerate(self._layers, 1)}
-        for number, layer in enumerate(self._layers, 1):
-            self._ids.setdefault(layer._site.message.name, number)
-        self._ids.update({layer.name: number for number, layer in enumerate(self._layers, 1)})
-        blobs = {name: net.blobs[renamed.get(name, name)] for name in net.blobs}
-        self._outputs = {name: numbers[blob] for name, blob in blobs.items() if blob in numbers} | self._ids
-        self._outputs[""] = len(self._layers)
-        self._inputs = {name: net.blobs[name] for name in net.inputs} | {"": net.blobs[net.inputs[0]]}
-        self._fed: set[Blob] = set()
+        _separate_tops(messages)
+        inputs = [message for message in messages if message.type == "Input"]
+        self._inputs = [top for message in inputs for top in message.top]
+        require(self._inputs, f"{file.source} declares no input; use the model's deploy prototxt")
+        self._file, self._weights = file, weights
+        self._unsized = {top for message in inputs if not message.input_param.shape for top in message.top}
+        self._early: dict[str, Blob] = {}  # inputs that were set before the net could be built
+        self._fed = False
         self._requests: dict[tuple[str, ...], tuple[list[Layer], int]] = {}
         self._ticks, self._end = 0, 0
         self._shares: tuple[object, Array] = (None, np.zeros(0))
+        self._built = None if self._unsized else _Model(file, weights, {})
+
+    @property
+    def _model(self) -> _Model:
+        """Where the prototxt gives an input no shape, the net is built once that input has been set."""
+        if self._built is None:
+            missing = ", ".join(sorted(self._unsized - set(self._early)))
+            require(not missing, f"{self._file.source} gives no shape for {missing}; call setInput first")
+            self._built = _Model(self._file, self._weights, {name: blob.shape for name, blob in self._early.items()})
+            for name, blob in self._early.items():
+                overwrite(self._built.net.blobs[name], blob.data)
+            self._early.clear()
+        return self._built
 
     def empty(self) -> bool:
-        return not self._layers
+        return not self._file.message.layer
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Any = 0) -> None:
         """Set an input, of any size, to `(blob - mean) * scalefactor`. `mean` has a value for each channel."""
-        target, values = self._inputs.get(name), np.asarray(blob)
-        if target is None:
-            raise CaffeError(f'the net has no input "{name}".{suggestion(str(name), self._net.inputs)}')
+        name, values = name or self._inputs[0], np.asarray(blob)
+        if name not in self._inputs:
+            raise CaffeError(f'the net has no input "{name}".{suggestion(str(name), self._inputs)}')
         if values.dtype.kind not in "biuf" or not values.size or not values.ndim:
             raise CaffeError(f"setInput takes an array of numbers, not {values.dtype} of shape {values.shape}")
+        target = self._built.net.blobs[name] if self._built else self._early.setdefault(name, Blob())
         if values.shape != target.shape:
             target.resize(checked_shape(values.shape))
         data = target.data
@@ -146,16 +166,16 @@ class Net:
                 channel -= np.float32(offset)
         if scalefactor != 1:
             data *= np.float32(scalefactor)
-        self._fed.add(target)
+        self._fed = True
 
     def _request(self, names: tuple[str, ...]) -> tuple[list[Layer], int]:
         for name in names:
-            if name not in self._outputs:
-                raise CaffeError(f'the net has no layer "{name}".{suggestion(str(name), self._ids)}')
+            if name not in self._model.outputs:
+                raise CaffeError(f'the net has no layer "{name}".{suggestion(str(name), self._model.ids)}')
         require(names, "the list of layer names is empty")
         require(self._fed, "call setInput before forward")
-        layers = [self._layers[self._outputs[name] - 1] for name in names]
-        self._net._executor.watch(layer._output for layer in layers)
+        layers = [self._model.outputs[name] for name in names]
+        self._model.net._executor.watch(layer._output for layer in layers)
         request = self._requests[names] = layers, max(layer._site.index for layer in layers) + 1
         return request
 
@@ -165,23 +185,23 @@ class Net:
         names = (wanted,) if isinstance(wanted, str) else tuple(wanted)
         layers, self._end = self._requests.get(names) or self._request(names)
         start = time.perf_counter_ns()
-        self._net._run_forward(0, self._end)
+        self._model.net._run_forward(0, self._end)
         self._ticks = time.perf_counter_ns() - start
         return layers[0]._result() if isinstance(wanted, str) else tuple([layer._result() for layer in layers])
 
     def getLayerNames(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self._layers)
+        return tuple(layer.name for layer in self._model.layers)
 
     def getLayerId(self, layer: str) -> int:
         """The layer's number, from 1, or -1 if there is no such layer."""
-        return self._ids.get(layer, -1)
+        return self._model.ids.get(layer, -1)
 
     def getLayer(self, layerId: int | str) -> Layer:
         number = self.getLayerId(layerId) if isinstance(layerId, str) else int(layerId)
-        if not 1 <= number <= len(self._layers):
-            hint = suggestion(str(layerId), self._ids) or f" The ids run from 1 to {len(self._layers)}."
+        if not 1 <= number <= len(self._model.layers):
+            hint = suggestion(str(layerId), self._model.ids) or f" The ids run from 1 to {len(self._model.layers)}."
             raise CaffeError(f"the net has no layer {layerId!r}.{hint}")
-        return self._layers[number - 1]
+        return self._model.layers[number - 1]
 
     def getParam(self, layer: int | str, numParam: int = 0) -> Array:
         blobs = self.getLayer(layer).blobs
@@ -190,11 +210,11 @@ class Net:
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the layers that no other layer reads."""
-        unread = [set(layer._site.message.top) <= set(self._net.outputs) for layer in self._layers]
+        unread = [set(layer._site.message.top) <= set(self._model.net.outputs) for layer in self._model.layers]
         return np.flatnonzero(unread).astype(np.int32) + 1
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return tuple(self._layers[number - 1].name for number in self.getUnconnectedOutLayers())
+        return tuple(self._model.layers[number - 1].name for number in self.getUnconnectedOutLayers())
 
     def getPerfProfile(self) -> tuple[int, Array]:
         """The last pass's time and each layer's part of it, in OpenCV's ticks. A layer fused into another has 0.
@@ -202,13 +222,13 @@ class Net:
         Passes are not timed layer by layer, so the parts follow from one extra pass for each input size.
         """
         if not self._ticks:
-            return 0, np.zeros(len(self._layers))
-        key = self._end, [blob.shape for blob in self._inputs.values()]
+            return 0, np.zeros(len(self._model.layers))
+        key = self._end, [self._model.net.blobs[name].shape for name in self._inputs]
         if self._shares[0] != key:
-            by_site = np.zeros(len(self._net.layers))
-            for timing in self._net._executor.profile(lambda: self._net._run_forward(0, self._end)):
+            by_site = np.zeros(len(self._model.net.layers))
+            for timing in self._model.net._executor.profile(lambda: self._model.net._run_forward(0, self._end)):
                 by_site[timing.layers[0]] += timing.seconds
-            seconds = by_site[[layer._site.index for layer in self._layers]]
+            seconds = by_site[[layer._site.index for layer in self._model.layers]]
             self._shares = key, seconds / (seconds.sum() or 1)
         return self._ticks, self._shares[1] * self._ticks
 

@@ -64,12 +64,12 @@ def _survivors(step: Step, layer: DetectionOutput, boxes: str, scores: str, clas
 def detection_output(step: Step, layer: DetectionOutput) -> str:
     require(not layer.adapts, "ONNX has no suppression with a shrinking threshold; remove eta")
     step.jumps()
-    op, labels = step.op, [label for label in range(layer.classes) if label != layer.background]
+    op, labels = step.op, layer.labels
     count = layer.priors if layer.top_k is None else min(layer.top_k, layer.priors)
-    require(labels and count, "it can detect nothing; check num_classes and top_k")
+    require(count, "it can detect nothing, with no prior boxes or a top_k of 0")
     scores = op("Transpose", step.reshape(step.inputs[1], 0, layer.priors, layer.classes), perm=[0, 2, 1])
     scores, priors = step.ops("TopK", 2, op("Gather", scores, labels, axis=1), [count])  # [N, C, K]
-    first_box = np.array(labels)[:, None] * layer.priors * (layer.box_sets > 1)
+    first_box = labels[:, None] * layer.priors * (layer.box_sets > 1)
     boxes = step.reshape(_decoded(step, layer), 0, -1, 4)
     boxes = op("GatherND", boxes, step.reshape(op("Add", priors, first_box), 0, -1, 1), batch_dims=1)  # [N, C K, 4]
     kept = _survivors(step, layer, boxes, scores, len(labels), count)

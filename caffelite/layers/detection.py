@@ -12,6 +12,7 @@ from caffelite.errors import CaffeError, require
 from caffelite.layers.base import EagerLayer, overwrite, register
 from caffelite.proto.caffe_pb2 import LayerParameter, PriorBoxParameter
 
+MAX_CLASSES = 2**20
 BLOCK = 128  # candidates that are compared with each other at once
 
 
@@ -48,13 +49,16 @@ class DetectionOutput(EagerLayer):
         self.settings = settings = message.detection_output_param
         self.classes = settings.num_classes
         self.overlap, self.eta = settings.nms_param.nms_threshold, settings.nms_param.eta
-        require(self.classes > 0, "detection_output_param needs a num_classes above 0")
+        require(
+            int(settings.background_label_id == 0) < self.classes <= MAX_CLASSES,
+            f"num_classes is {self.classes}; it must count a class besides the background, and at most {MAX_CLASSES:,}",
+        )
         require(self.overlap >= 0, f"nms_threshold is {self.overlap:g}; it must be at least 0")
         require(0 < self.eta <= 1, f"eta is {self.eta:g}; it must be above 0 and at most 1")
         self.adapts = self.eta < 1 and self.overlap > 0.5  # each box that is kept lowers the limit for the next
         self.box_sets = 1 if settings.share_location else self.classes
         self.threshold = settings.confidence_threshold if settings.HasField("confidence_threshold") else -math.inf
-        self.background = settings.background_label_id if 0 <= settings.background_label_id < self.classes else None
+        self.labels = np.setdiff1d(np.arange(self.classes), settings.background_label_id)
         has_top_k = settings.nms_param.HasField("top_k") and settings.nms_param.top_k >= 0
         self.top_k = settings.nms_param.top_k if has_top_k else None
         self.keep_top_k = settings.keep_top_k if settings.keep_top_k >= 0 else None
@@ -87,19 +91,14 @@ class DetectionOutput(EagerLayer):
 
     def _candidates(self, scores: Array) -> tuple[Array, Array]:
         """The labels and the priors of the scores that count, from the highest down."""
-        passes = np.greater(scores.T, self.threshold, order="C")
-        if self.background is not None:
-            passes[self.background] = False
-        labels, priors = np.divmod(np.flatnonzero(passes), self.priors)
-        values = scores[priors, labels]
-        if self.top_k is not None and len(values) > self.top_k:
-            counts, best = np.bincount(labels), np.ones(len(values), bool)
-            starts = np.cumsum(counts) - counts
-            for label in np.flatnonzero(counts > self.top_k):
-                own = slice(starts[label], starts[label] + counts[label])
-                best[own] = _highest(values[own], self.top_k)
-            labels, priors, values = labels[best], priors[best], values[best]
-        order = np.argsort(-values, kind="stable")
+        found = []
+        for label in self.labels:
+            priors = np.flatnonzero(scores[:, label] > self.threshold)
+            if self.top_k is not None and len(priors) > self.top_k:
+                priors = priors[_highest(scores[:, label][priors], self.top_k)]
+            found.append(priors)
+        labels, priors = np.repeat(self.labels, list(map(len, found))), np.concatenate(found)
+        order = np.argsort(-scores[priors, labels], kind="stable")
         return labels[order], priors[order]
 
     def _decode(self, offsets: Array, priors: Array) -> Array:

@@ -74,6 +74,14 @@ def test_names_ids_and_profile(files, capsys):
     assert np.array_equal(net.forward(), first)
 
 
+def test_an_input_needs_no_declared_shape(files):
+    net = dnn.readNetFromCaffe(MODEL.replace("input_shape { dim: [1, 3, 6, 6] }", "").encode(), files[1])
+    with pytest.raises(CaffeError, match="no shape for data"):
+        net.forward()
+    for x in (X, X[:1, :, :4]):
+        assert np.array_equal(run(net, x), run(dnn.readNetFromCaffe(*files), x))
+
+
 def test_every_way_to_read(files):
     model, weights = files
     text, stored = (np.fromfile(path, np.uint8) for path in files)
