@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.layers.python import Layer as Layer
     from caffelite.methods.deconvnet import deconvnet as deconvnet
+    from caffelite.methods.dropout_study import study_dropout as study_dropout
+    from caffelite.methods.finetuning import finetune as finetune
+    from caffelite.methods.transfer_study import study_transfer as study_transfer
     from caffelite.methods.visualize import visualize as visualize
     from caffelite.net import Net as Net
     from caffelite.net_spec import NetSpec as NetSpec
@@ -71,6 +74,9 @@ _EXPORTS = {
     "layers.python": "Layer",
     "methods.deconvnet": "deconvnet",
     "methods.visualize": "visualize",
+    "methods.dropout_study": "study_dropout",
+    "methods.finetuning": "finetune",
+    "methods.transfer_study": "study_transfer",
     "net": "Net",
     "net_spec": "NetSpec layers params to_proto",
     "proto.caffe_pb2": "TEST TRAIN LayerParameter SolverParameter",

@@ -53,7 +53,7 @@ class Report:
 
     def __init__(self, folder: PathLike, title: str, *, subject: str = "", force: bool = False) -> None:
         import_extra("matplotlib", "plot", "Writing a report")  # now, and not after hours of training
-        self.folder, self.title = Path(folder), title
+        self.folder, self.page, self.title = Path(folder), Path(folder, PAGE), title
         self._parts: list[str] = []
         marker, identity = self.folder / MARKER, _encoded(f"{title}\n{subject}\n")
         if self.folder.exists():
@@ -114,7 +114,7 @@ class Report:
             f"<footer>Made by caffelite {VERSION}</footer>\n</html>\n",
         ]
         self._write(PAGE, _encoded("\n".join(lines)))
-        return self.folder / PAGE
+        return self.page
 
     def _embed(self, png: bytes, caption: str) -> None:
         source, text = f"data:image/png;base64,{base64.b64encode(png).decode()}", escape(caption)
