@@ -65,7 +65,7 @@ def summarize(
 def _summary(site: Site, type_name: str) -> LayerSummary:
     parameters = sum(p.blob.count for p, blob in zip(site.parameters, site.layer.blobs) if p.blob is blob)
     values = sum(blob.count for blob in site.tops if blob not in site.bottoms and not blob.borrows)
-    tops = dict(zip(site.message.top or ["(automatic)"], site.first_shapes))
+    tops = dict(zip(site.message.top, site.first_shapes))
     return LayerSummary(site.message.name, type_name, tops, parameters, site.first_flops, 4 * (parameters + values))
 
 

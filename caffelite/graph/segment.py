@@ -64,8 +64,9 @@ class Segment:
         self._run(work, "forward")
         self._trace, self._unsettled = trace, work.drops
         for blob, shape, fetch in work.results:
-            blob.resize(shape)
-            blob.values.defer(fetch, shape)
+            if blob.values.pending is not fetch or blob.shape != shape:  # otherwise nobody looked since the last pass
+                blob.resize(shape)
+                blob.values.defer(fetch, shape)
         for blob, shape in work.borrowers:
             blob.resize(shape)
         self._forward_time = now()
@@ -87,7 +88,8 @@ class Segment:
             mirror.write(shape)
         self._run(work, "backward")
         for blob, shape, fetch in work.results:
-            blob.gradient.defer(fetch, shape)
+            if blob.gradient.pending is not fetch:
+                blob.gradient.defer(fetch, shape)
 
     def settle(self) -> None:
         """Compute what the last pass left to be derived, before something that it came from changes."""

@@ -19,6 +19,7 @@ from caffelite.log import log
 from caffelite.memory import require_memory
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
 
+UNNAMED_LOSS = "(automatic)"
 SHARING_TYPES = ("Split", "Flatten", "Reshape")
 
 
@@ -127,7 +128,7 @@ class Wiring:
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
         kind, names = layer_class(message.type), list(message.top)
         if kind.is_loss and not names:
-            message.top.append("(automatic)")
+            message.top.append(UNNAMED_LOSS)
         _check_count("bottom", len(message.bottom), kind.bottom_count, message.type)
         _check_count("top", len(message.top), kind.top_count, message.type)
         for name, own, count in (
@@ -143,11 +144,10 @@ class Wiring:
         bottoms = BlobVec(self.blobs[name] for name in message.bottom)
         for name in message.bottom:
             self._unread.pop(name, None)
-        tops = (
-            BlobVec(self._top(name, message.bottom) for name in names)
-            if names or not kind.is_loss
-            else BlobVec([Blob()])
-        )
+        tops = BlobVec(self._top(name, message.bottom) for name in names)
+        if kind.is_loss and not names:  # it counts towards the loss, but is no output
+            tops.append(Blob())
+            self.blobs[UNNAMED_LOSS] = tops[0]
         bottom_shapes = [blob.shape for blob in bottoms]
         site = Site(len(self.sites), message, place, kind(message), bottoms, tops, weights)
         if isinstance(site.layer, EagerLayer):
@@ -161,8 +161,6 @@ class Wiring:
         site.first_shapes = [blob.shape for blob in tops]
         if isinstance(site.layer, PlannedLayer):
             site.first_flops = site.layer.flops(bottom_shapes, site.first_shapes)
-        if not names:
-            del message.top[:]
         self._add_parameters(site)
         self.sites.append(site)
         shapes = ", ".join(f"{' '.join(map(str, blob.shape))} ({blob.count})".strip() for blob in tops)

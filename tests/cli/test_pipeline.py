@@ -10,7 +10,8 @@ from PIL import Image
 import caffe
 from caffelite.cli import main
 
-DATA = 'data_param { source: "db" backend: LMDB batch_size: 4 } transform_param { mean_file: "mean.binaryproto" scale: 0.01 }'
+DATA = """data_param { source: "db" backend: LMDB batch_size: 4 }
+          transform_param { mean_file: "mean.binaryproto" scale: 0.01 }"""
 NET = [
     layer("Data", "", "data label", DATA),
     dense("data", "fc", 2),

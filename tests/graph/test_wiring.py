@@ -58,6 +58,7 @@ def test_state_rules(rule, included):
         (layer("ReLU", "x", "y", "loss_weight: [1, 2]"), "loss_weight is given 2 times"),
         (layer("ReLU", "x", "y", "propagate_down: [true, true]"), "propagate_down is given 2 times"),
         (layer("ReLU", "x", "y", "param {}"), "1 param blocks for 0 blobs"),
+        (layer("PriorBox", "x x", "y", "prior_box_param { min_size: 1 aspect_ratio: inf }"), "aspect_ratio is inf"),
         (layer("Dropout", "x", "y", "dropout_param { dropout_ratio: 1 }"), "dropout_ratio is 1"),
         (dense("x", "a", 3, 'param { name: "w" }') + dense("a", "y", 3, 'param { name: "w" }'), "has the shape"),
     ],
@@ -74,6 +75,12 @@ def test_shared_parameters_add_their_gradients():
     net.backward()
     assert np.shares_memory(net.params["a"][0].data, net.params["b"][0].data)
     assert_close(net.params["a"][0].diff, np.tile(2 * x.sum(0), (3, 1)))
+
+
+def test_a_loss_without_a_top_counts_but_is_no_output():
+    net = build(X, source("label", 2), layer("SoftmaxWithLoss", "x label", "", name="loss"))
+    assert net._forward(0, 2) == pytest.approx(np.log(4))
+    assert net.outputs == [] and net.blob_loss_weights["(automatic)"] == 1 and "(automatic)" in net.blobs
 
 
 def test_no_gradient_that_nothing_needs():
