@@ -23,7 +23,7 @@ def _box_sizes(settings: PriorBoxParameter) -> list[tuple[float, float]]:
     require(all(a < b for a, b in zip(small, large)), "each max_size must be above its min_size")
     ratios = [1.0]
     for ratio in settings.aspect_ratio:
-        require(ratio > 0, f"aspect_ratio is {ratio:g}; it must be above 0")
+        require(0 < ratio < math.inf, f"aspect_ratio is {ratio:g}; it must be finite and above 0")
         if all(abs(ratio - known) >= 1e-6 for known in ratios):
             ratios += [ratio, 1 / ratio] if settings.flip else [ratio]
     sizes = []
