@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import argparse
 
-from caffelite.cli.glog import warnings_only
-
 DROPOUT = "train without dropout, with weight decay, with dropout, and with dropout and max-norm"
 TRANSFER = "move the first n layers between nets that learn two halves of the classes"
 
@@ -43,11 +41,8 @@ def run(args: argparse.Namespace) -> None:
     from caffelite.methods.transfer_study import study_transfer
 
     common = {name: getattr(args, name) for name in ("solver", "output", "seeds", "force")}
-    with warnings_only(args):
-        if args.study == "dropout":
-            page = study_dropout(
-                **common, train_size=args.train_size, max_norm=args.max_norm, samples=args.samples
-            ).report
-        else:
-            page = study_transfer(**common, layers=args.layers, classes_a=args.classes_a).report
+    if args.study == "dropout":
+        page = study_dropout(**common, train_size=args.train_size, max_norm=args.max_norm, samples=args.samples).report
+    else:
+        page = study_transfer(**common, layers=args.layers, classes_a=args.classes_a).report
     print(f"The report is {page}")

@@ -17,6 +17,7 @@ from caffelite.methods.surgery import (
     freeze,
     is_source,
     layers_in,
+    name_apart,
     needed_for,
     read_from_outside,
     unused_name,
@@ -50,6 +51,7 @@ class Adaptation:
             for layer in body:
                 _forget_phase(layer)
             original = Net(assemble(self.name, {self.image: (1, *self.shape)}, [*body, old]), TEST, observable=False)
+        name_apart(body, original)
         self.groups = weighted_layers(body, original.params)
         require(
             self.groups, f'{file.source}: the classifier, "{old.name}", is the only weighted layer, so none can be kept'

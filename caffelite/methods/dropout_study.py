@@ -153,6 +153,10 @@ class _Trainer:
             all(_has_dropout(with_dropout(side.layers)) for side in (experiment.train, experiment.test)),
             f"{experiment.source}: the net has no Dropout layer and no hidden InnerProduct; add Dropout in both phases",
         )
+        require(
+            experiment.test.shapes.keys() <= experiment.train.shapes.keys(),
+            f"{experiment.source}: the test net also scores training samples, so their data layers need the same tops",
+        )
         self.seen = collect(experiment.train.stream(0), train_size or experiment.test_size)
 
     def run(self, record: Runs, variant: Variant, seed: int) -> tuple[list[Point], list[tuple[int, Score]]]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import logging
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,16 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
 from caffelite.log import log
 from caffelite.methods.feeding import FedSolver, Samples, collect, forward_each, in_batches
-from caffelite.methods.surgery import Layers, assemble, is_source, layers_in, needed_for, read_from_outside, unused_name
+from caffelite.methods.surgery import (
+    Layers,
+    assemble,
+    is_source,
+    layers_in,
+    name_apart,
+    needed_for,
+    read_from_outside,
+    unused_name,
+)
 from caffelite.net import Net
 from caffelite.progress import progress_bar
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, SolverParameter
@@ -35,11 +46,23 @@ def seed_for(*purpose: object) -> int:
     return zlib.crc32(repr(purpose).encode())
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A study builds hundreds of nets, whose descriptions would bury its progress."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 class Side:
     """The training or the test net: its data layers, the rest, and which blobs hold scores and labels."""
 
     def __init__(self, net: Net) -> None:
         layers = layers_in(net._file, net._state)
+        name_apart(layers, net)
         self.phase = net.phase
         self.sources = [layer for layer in layers if is_source(layer)]
         self.layers = [layer for layer in layers if not is_source(layer)]
@@ -58,6 +81,7 @@ class Side:
                 "a study needs one label for each sample, and one batch size in all data layers",
             )
 
+    @_quietly()
     def stream(self, seed: int) -> Iterator[Samples]:
         """The data layers' endless batches, each valid until the next."""
         set_random_seed(seed)
@@ -68,6 +92,7 @@ class Side:
 class Experiment:
     """Trains variants of a solver's net, and scores them on the samples of its first test."""
 
+    @_quietly()
     def __init__(self, solver: SolverSource, seeds: int) -> None:
         require(seeds >= 1, f"seeds is {seeds}; it must be at least 1")
         settings = load_settings(solver)
@@ -136,10 +161,11 @@ class Runs:
         self._count += 1
         self.current = f"Run {self._count} of {self._total}: {name}, seed {seed}"
         if not path.exists():
-            with located(self.current):
+            with located(self.current), _quietly():
                 result = run()
             with atomic_path(path) as temporary:
                 temporary.write_text(json.dumps(result))
+            log.info("%s is done.", self.current)
         try:
             return json.loads(path.read_bytes())
         except ValueError:
@@ -154,4 +180,3 @@ class Runs:
                 solver.step(min(every or last, last - solver.iter))
                 look()
         solver.after_iteration.clear()  # the callback would keep the solver alive until a collection
-        log.info("%s is done.", self.current)

@@ -60,6 +60,14 @@ def unused_name(name: str, layers: Iterable[LayerParameter]) -> str:
     return name
 
 
+def name_apart(layers: Layers, net: Net) -> None:
+    """Rename each layer that has no blobs but a weighted layer's name, as a ReLU may, so that names tell them apart."""
+    weighted = {(site.message.name, site.message.type) for site in net._wiring.sites if site.layer.blobs}
+    for layer in layers:
+        if layer.name in net.params and (layer.name, layer.type) not in weighted:
+            layer.name = unused_name(layer.name, layers)
+
+
 def assemble(name: str, inputs: Mapping[str, Shape], layers: Sequence[LayerParameter]) -> NetParameter:
     """A net of an Input layer and copies of the layers."""
     first = LayerParameter(name=unused_name("input", layers), type="Input", top=list(inputs))

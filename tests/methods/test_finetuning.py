@@ -17,7 +17,7 @@ BODY = """
 layer { name: "c1" type: "Convolution" bottom: "data" top: "c1" convolution_param { num_output: 16 kernel_size: 3 } }
 layer { name: "bn" type: "BatchNorm" bottom: "c1" top: "c1" }
 layer { name: "scale" type: "Scale" bottom: "c1" top: "c1" scale_param { bias_term: true } }
-layer { name: "relu" type: "ReLU" bottom: "c1" top: "c1" }
+layer { name: "c1" type: "ReLU" bottom: "c1" top: "c1" }
 layer { name: "c2" type: "Convolution" bottom: "c1" top: "c2" convolution_param { num_output: 16 kernel_size: 1 } }
 layer { name: "sum" type: "Eltwise" bottom: "c1" bottom: "c2" top: "sum" }
 layer { name: "drop" type: "Dropout" bottom: "sum" top: "sum" dropout_param { dropout_ratio: 0.1 } }

@@ -23,7 +23,7 @@ layer { name: "data" type: "Data" top: "data" top: "label" transform_param { sca
 layer { name: "=<b>$a" type: "InnerProduct" bottom: "data" top: "a"
         inner_product_param { num_output: 16 weight_filler { type: "msra" } } }
 layer { name: "bn" type: "BatchNorm" bottom: "a" top: "a" }
-layer { name: "relu" type: "ReLU" bottom: "a" top: "a" }
+layer { name: "bn" type: "ReLU" bottom: "a" top: "a" }
 layer { name: "b" type: "InnerProduct" bottom: "a" top: "b"
         inner_product_param { num_output: 4 weight_filler { type: "xavier" } } }
 layer { name: "loss" type: "SoftmaxWithLoss" bottom: "b" bottom: "label" top: "loss" }
@@ -91,9 +91,10 @@ def test_a_study_continues_from_its_finished_runs(trained, tmp_path):
         caffelite.study_transfer("solver.prototxt", seeds=1)
 
 
-def test_the_dropout_variants_differ_as_named(trained, tmp_path):
+def test_the_dropout_variants_differ_as_named(trained, capsys):
     flags = "--solver solver.prototxt --seeds 1 --train_size 32 --max_norm 0.5 --samples 3"
     assert main(["study", "dropout", *flags.split()]) == 0
+    assert "Run 4 of 4" in capsys.readouterr().err
     assert [solver.param.weight_decay > 0 for solver, _, _ in trained] == [False, True, False, False]
     assert [solver.net.layer_dict["b_dropout"].ratio for solver, _, _ in trained] == [0, 0, 0.5, 0.5]
     assert [np.linalg.norm(after["b"][0], axis=1).max() < 0.5001 for _, _, after in trained] == [False] * 3 + [True]
