@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from caffelite.export import export_onnx as export_onnx
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.layers.python import Layer as Layer
+    from caffelite.methods.averaging import average_thinned as average_thinned
     from caffelite.methods.deconvnet import deconvnet as deconvnet
     from caffelite.methods.dropout_study import study_dropout as study_dropout
     from caffelite.methods.finetuning import finetune as finetune
@@ -72,6 +73,7 @@ _EXPORTS = {
     "export": "export_onnx",
     "layers": "layer_type_list",
     "layers.python": "Layer",
+    "methods.averaging": "average_thinned",
     "methods.deconvnet": "deconvnet",
     "methods.visualize": "visualize",
     "methods.dropout_study": "study_dropout",

@@ -222,7 +222,7 @@ def _write_report(report: Report, study: DropoutStudy, trainer: _Trainer) -> Non
         [[name, *(_final(study, name, field) for field in columns.values())] for name in VARIANTS],
     )
     report.heading("Training and test curves")
-    with report.figure("curves", 9, 6, "The test net makes all four, so no unit is dropped in them.") as figure:
+    with report.figure("curves", 9, 6, "Both kinds of sample are scored with no unit dropped.") as figure:
         for axes, (title, field) in zip(figure.subplots(2, 2, sharex=True).flat, columns.items()):
             for name, colour in zip(VARIANTS, COLOURS):
                 _band(axes, study.curves(name, "iteration")[0], _scaled(study.curves(name, field), field), colour, name)

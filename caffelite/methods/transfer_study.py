@@ -171,7 +171,7 @@ def _write_report(
     report.heading("Accuracy on half B")
     caption = "Means over the seeds, with one standard deviation. On the right, each split's difficulty cancels."
     with report.figure("transfer", 9, 3.8, caption) as figure:
-        titles = ("Top-1 accuracy (%)", "Difference from the same seed's baseB (points)")
+        titles = ("Top-1 accuracy (%)", "Against the same seed's baseB (points)")
         for axes, title, offset in zip(figure.subplots(1, 2), titles, (0, base)):
             middle, spread = np.mean(base - offset), np.std(base - offset)
             axes.axhline(middle, color=MUTED, linestyle=":", label="baseB")
@@ -193,8 +193,9 @@ def _write_report(
     )
     report.text(
         f"baseB reaches {base.mean():.1f} ± {base.std():.1f}%. "
-        "BnB below it shows layers that had adapted to each other. "
-        "AnB below BnB shows features that are specific to half A. AnB+ above BnB+ shows a lasting gain from half A."
+        "Where BnB falls below it, the layers at the cut had adapted to each other. "
+        "Where AnB falls below BnB, the features are specific to half A. "
+        "Where AnB+ is above BnB+, half A has left a lasting gain."
     )
     report.heading("The halves")
     bases = zip(splits.items(), 100 * study.accuracies("baseA"), base)
