@@ -40,8 +40,8 @@ def deconvnet(
     The unit is at `position`, such as (row, column), or else where the channel is strongest. `channel` and `position`
     may also be given for each image. `method` is "deconvnet", "guided" or "gradient". The net is left as it was.
     """
-    twins = _twins.setdefault(net, {})
-    twin = twins[blob, method] = twins.pop((blob, method), None) or Twin(net, blob, method)
+    twins, key = _twins.setdefault(net, {}), (blob, method)
+    twin = twins[key] = twins.pop(key) if key in twins else Twin(net, blob, method)  # the last used comes last
     if len(twins) > MOST_TWINS:
         del twins[next(iter(twins))]
     twin.repeat_pass()
