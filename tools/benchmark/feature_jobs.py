@@ -89,12 +89,6 @@ def dnn_load(module, net_file, weights):
     return timed(lambda: dnn.readNetFromCaffe(net_file, weights))
 
 
-def dnn_blob(module, count):
-    dnn = import_module(module).dnn
-    images = list(np.random.default_rng(0).integers(0, 256, (count, 480, 640, 3), np.uint8))
-    return timed(lambda: dnn.blobFromImages(images, 1 / 255, (300, 300), (104, 117, 123), swapRB=True))
-
-
 def dnn_forward(module, net_file, weights, shape):
     net = import_module(module).dnn.readNetFromCaffe(net_file, weights)
     batch = np.random.default_rng(0).random(shape, np.float32)

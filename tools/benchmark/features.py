@@ -161,7 +161,6 @@ FEATURES = {
     **{f"data {kind}": (200, "images", partial(data_layer, kind)) for kind in DATA_LAYERS},
     **{f"solver {kind}": (1, "M weights", partial(update, kind)) for kind in SOLVERS},
     "dnn load VGG": (14, "M weights", lambda n: dnn("dnn_load", *vgg_of(n))),
-    "dnn blobFromImages": (2, "images", lambda n: dnn("dnn_blob", n)),
     "dnn forward": (1, "images", lambda n: dnn("dnn_forward", *squeezenet_of(n), (n, 3, 227, 227))),
     "command convert_imageset": (
         200,
