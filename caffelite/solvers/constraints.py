@@ -38,15 +38,24 @@ def record_max_norm(plan: Plan, parameter: Parameter) -> None:
     limit, layer, shape = parameter.spec.max_norm, parameter.users[0].layer, parameter.blob.shape
     if not limit:
         return
-    weights = plan.parameter(parameter.blob)
+    matrix = plan.reshape(plan.parameter(parameter.blob), (shape[0], math.prod(shape[1:])))
     if isinstance(layer, Deconvolution):
-        weights = plan.reshape(weights, (layer.groups, shape[0] // layer.groups, shape[1], math.prod(shape[2:])))
-        _shrink(plan, weights, plan.sum(weights * weights, (1, 3)), limit)
+        inputs, taps = shape[0] // layer.groups, math.prod(shape[2:])
+        if inputs == 1:  # each unit is one kernel
+            limit_row_norms(plan, plan.reshape(matrix, (shape[0] * shape[1], taps)), limit)
+            return
+        for start in range(0, shape[0], inputs):
+            _limit_column_norms(plan, matrix.narrow(0, start, inputs), taps, limit)
     elif isinstance(layer, InnerProduct) and layer.transposed:
-        _shrink(plan, weights, plan.channel_sum(weights * weights).along(1, 2), limit)
+        _limit_column_norms(plan, matrix, 1, limit)
     else:
-        limit_row_norms(plan, plan.reshape(weights, (shape[0], math.prod(shape[1:]))), limit)
+        limit_row_norms(plan, matrix, limit)
 
 
-def _shrink(plan: Plan, weights: Tensor, squares: Tensor, limit: float) -> None:
-    plan.assign(weights, weights * plan.compute(limit / maximum(sqrt(squares), limit)))
+def _limit_column_norms(plan: Plan, matrix: Tensor, width: int, limit: float) -> None:
+    """A unit has `width` neighbouring columns. Both passes run along whole rows, and make no copy."""
+    columns = matrix.shape[1]
+    squares = plan.reshape(plan.channel_sum(matrix * matrix), (columns // width, width))
+    factors = Tensor.empty(squares.shape)
+    plan.assign(factors, limit / maximum(sqrt(plan.sum(squares, (1,))), limit))
+    plan.assign(matrix, matrix * plan.reshape(factors, (1, columns)))

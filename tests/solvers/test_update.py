@@ -209,6 +209,10 @@ UNITS = {  # a layer, and its weights with one unit in each row
     "transposed": (dense("hidden", "data", 7, "LIMIT", "transpose: true"), lambda w: w.T),
     "convolution": (sliding("Convolution"), lambda w: w.reshape(6, -1)),
     "deconvolution": (sliding("Deconvolution"), lambda w: w.reshape(2, 2, 3, 4).swapaxes(1, 2).reshape(6, -1)),
+    "depthwise deconvolution": (
+        sliding("Deconvolution").replace("group: 2", "group: 4").replace("num_output: 6", "num_output: 8"),
+        lambda w: w.reshape(8, -1),
+    ),
 }
 
 
