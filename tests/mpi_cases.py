@@ -14,10 +14,10 @@ import caffelite
 from caffelite.data.writer import write_images
 
 BATCH, RECORDS = 8, 37  # of all ranks together
+CROP = "transform_param { mirror: true crop_size: 6 scale: 0.004 } "
 SOURCES = {
-    "Data": 'transform_param { mirror: true crop_size: 6 scale: 0.004 } data_param { source: "db" backend: LMDB BATCH }',
-    "ImageData": 'transform_param { mirror: true crop_size: 6 scale: 0.004 } image_data_param { source: "images.txt" '
-    "shuffle: true BATCH }",
+    "Data": CROP + 'data_param { source: "db" backend: LMDB BATCH }',
+    "ImageData": CROP + 'image_data_param { source: "images.txt" shuffle: true BATCH }',
     "HDF5Data": 'hdf5_data_param { source: "hdf5.txt" shuffle: true BATCH }',
     "MemoryData": "memory_data_param { channels: 3 height: 6 width: 6 BATCH }",
     "Python": 'python_param { module: "mpi_cases" layer: "Ragged" }',

@@ -143,7 +143,7 @@ class SharedRoute(Route):
         if self.passes > 1:
             share += where(self._adds.along(0, total.ndim) > 0, total, 0)
         plan.assign(total, share)
-        if place.full_buckets:
+        if place.full_buckets and total.ndim > 1:  # a call between small vectors would only keep them from fusing
             plan.host(partial(self._send_in_last_pass, place.full_buckets), [total])
 
     def _send_in_last_pass(self, full_buckets: int, written: Array) -> None:
