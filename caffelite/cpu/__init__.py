@@ -1,6 +1,6 @@
 """The CPU back end. Layers describe their work with the names below, and know nothing of kernels."""
 
-from caffelite.cpu.convolution import convolve, convolve_transposed, fold, weight_gradient, windows
+from caffelite.cpu.convolution import convolve, convolve_transposed, fold, unfold, weight_gradient
 from caffelite.cpu.functions import (
     as_float,
     exp,
@@ -16,6 +16,7 @@ from caffelite.cpu.functions import (
     where,
 )
 from caffelite.cpu.fusion import live_ops
+from caffelite.cpu.kernels.lookup import add_rows, take_rows
 from caffelite.cpu.kernels.neighbours import channel_window_sum
 from caffelite.cpu.matmul import matmul
 from caffelite.cpu.plan import Parameters, Plan
@@ -33,6 +34,7 @@ __all__ = [
     "Program",
     "Tensor",
     "Window",
+    "add_rows",
     "as_float",
     "channel_window_sum",
     "channels_last",
@@ -54,10 +56,11 @@ __all__ = [
     "spread",
     "sqrt",
     "sum_pool",
+    "take_rows",
     "tanh",
+    "unfold",
     "uniform",
     "unpool",
     "weight_gradient",
     "where",
-    "windows",
 ]

@@ -1,13 +1,12 @@
-"""Convolution in its three directions. A cost model over the shapes picks the algorithm, so results are repeatable.
+"""Convolution in its three directions.
 
 Images are [N, C, *spatial] and weights [outputs, C / groups, *kernel], in any layout. Results are channels-last.
 """
 
 from __future__ import annotations
 
-import math
-
 from caffelite.blob import Shape
+from caffelite.cpu.algorithms import Work, best_scheme, phase_kernel
 from caffelite.cpu.kernels import winograd
 from caffelite.cpu.kernels.gemm import (
     LEAST_COLUMNS,
@@ -16,7 +15,6 @@ from caffelite.cpu.kernels.gemm import (
     add_transposed,
     multiply,
     multiply_transposed,
-    product_cycles,
 )
 from caffelite.cpu.kernels.toom_cook import Scheme
 from caffelite.cpu.kernels.windows import depthwise_weight_gradient, gather
@@ -24,8 +22,6 @@ from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import LANES
 from caffelite.cpu.tensor import Tensor, channels_last
 from caffelite.cpu.window import Window
-
-CYCLES_PER_FLOAT = 8 / LANES  # from main memory, for one of several busy cores; wider machines have faster memory
 
 
 def padded(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
@@ -48,11 +44,17 @@ def padded(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
     return result
 
 
-def windows(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
+def _windows(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
     """A view [N, C, *kernel, *output] of what each tap sees at each output position."""
     x = padded(plan, x, window, output_size)
     taps, steps = ([step * n for step, n in zip(x.strides[2:], field)] for field in (window.dilation, window.stride))
     return x.view(x.shape[:2] + window.kernel + output_size, (*x.strides[:2], *taps, *steps))
+
+
+def unfold(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
+    """[N, C * taps, *output]: a channel for each tap of each channel."""
+    view = _windows(plan, x, window, output_size)
+    return plan.reshape(plan.compute(view, range(view.ndim)), (x.shape[0], x.shape[1] * window.taps, *output_size))
 
 
 def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
@@ -67,7 +69,7 @@ def _unfolded(plan: Plan, x: Tensor, window: Window, output_size: Shape, groups:
         x = plan.channels_last(x)
     dimensions = len(output_size)
     order = (*range(1, dimensions + 1), 0) if x.strides[1] == 1 else tuple(range(dimensions + 1))
-    view = _split(windows(plan, x, window, output_size), 1, groups)
+    view = _split(_windows(plan, x, window, output_size), 1, groups)
     pixels = (1, *range(3 + dimensions, view.ndim))
     return Matrices(view.transpose(0, *pixels, *(2 + axis for axis in order)), 2 + dimensions), order
 
@@ -78,26 +80,28 @@ def _pixel_rows(plan: Plan, image: Tensor, groups: int) -> Matrices:
     )
 
 
-def _best_scheme(window: Window, shape: Shape, groups: int, channels: int, weight_passes: int) -> Scheme | None:
-    """The Winograd scheme that beats direct convolution, if any. `weight_passes` counts their trips through memory."""
-    outputs = shape[1] // groups
+def _scheme(window: Window, shape: Shape, groups: int, channels: int, weight_passes: int) -> Scheme | None:
+    return best_scheme(Work(window, shape, channels, shape[1] // groups, weight_passes))
 
-    def cycles(rows: int, depth: int, products: int) -> float:
-        arithmetic, traffic = (
-            product_cycles(products, rows, depth, outputs),
-            products * depth * outputs * CYCLES_PER_FLOAT,
-        )
-        return max(arithmetic, traffic) + (weight_passes - 0.75) * traffic
 
-    best, lowest = None, cycles(shape[0] * math.prod(shape[2:]), channels * window.taps, 1)
-    for scheme in winograd.SCHEMES:
-        if (window.kernel, window.stride, window.dilation) == ((scheme.kernel,) * 2, (1, 1), (1, 1)):
-            tiles = winograd.Grid.of(shape, scheme).tiles
-            transforms = sum(winograd.transform_cycles(scheme, tiles, count) for count in (channels, outputs))
-            cost = cycles(max(tiles, 4), channels, scheme.area) + transforms
-            if cost < lowest:
-                best, lowest = scheme, cost
-    return best
+def _phase_window(window: Window, pad: Shape = (0, 0)) -> Window:
+    return Window(window.stride, window.stride, pad, (1, 1))
+
+
+def _image_phases(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> tuple[Tensor, Shape]:
+    """The image with a channel for each phase of the stride, and the padding that it still needs."""
+    if window.stride == (1, 1):
+        return x, window.pad
+    size = tuple(length + taps - 1 for length, taps in zip(output_size, phase_kernel(window)))
+    return unfold(plan, x, _phase_window(window, window.pad), size), (0, 0)
+
+
+def _weight_phases(plan: Plan, weights: Tensor, window: Window) -> Tensor:
+    def build(plan: Plan) -> Tensor:
+        filters = plan.reshape(weights, (weights.shape[0] * weights.shape[1], *weights.shape[2:]))
+        return _split(unfold(plan, filters, _phase_window(window), phase_kernel(window)), 0, weights.shape[0])
+
+    return weights if window.stride == (1, 1) else plan.derived(window.stride, [weights], build)
 
 
 def _is_depthwise(weights: Tensor, groups: int) -> bool:
@@ -113,9 +117,9 @@ def _depthwise(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Sh
 def _convolve_groups(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Shape) -> Tensor:
     """`weights` is [groups, outputs, channels, *kernel]."""
     groups, _, channels = weights.shape[:3]
-    scheme = _best_scheme(window, shape, groups, channels, 1 if plan.parameters.keep_derived else 3)
-    if scheme:
-        return winograd.convolve(plan, x, weights, window.pad, shape, scheme)
+    if scheme := _scheme(window, shape, groups, channels, 1 if plan.parameters.keep_derived else 3):
+        x, pad = _image_phases(plan, x, window, shape[2:])
+        return winograd.convolve(plan, x, _weight_phases(plan, weights, window), pad, shape, scheme)
     unfolded, order = _unfolded(plan, x, window, shape[2:], groups)
     filters = Matrices(weights.transpose(0, *(2 + axis for axis in order), 1), weights.ndim - 1)
     result = Tensor.empty(shape, channels_last(len(shape)))
@@ -163,8 +167,12 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
         return plan.full(result.shape, 0)
     if _is_depthwise(result, groups):
         return depthwise_weight_gradient(plan, plan.channels_last(x), plan.channels_last(dy), window)
-    if scheme := _best_scheme(window, dy.shape, groups, channels, 2):
-        return winograd.weight_gradient(plan, x, dy, groups, window.pad, scheme)
+    if scheme := _scheme(window, dy.shape, groups, channels, 2):
+        x, pad = _image_phases(plan, x, window, dy.shape[2:])
+        by_phase = winograd.weight_gradient(plan, x, dy, groups, pad, scheme)
+        if window.stride == (1, 1):
+            return by_phase
+        return plan.contiguous(fold(plan, by_phase, _phase_window(window), window.kernel))
     (unfolded, order), gradients = _unfolded(plan, x, window, dy.shape[2:], groups), _pixel_rows(plan, dy, groups)
     if window.taps == groups == 1 and outputs * channels >= 4 * MOST_KEPT_ROWS * LEAST_COLUMNS:
         multiply(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)), streamed=True)
@@ -178,7 +186,7 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
 
 
 def fold(plan: Plan, columns: Tensor, window: Window, size: Shape) -> Tensor:
-    """The gradient of `windows`: adds [N, C * taps, *output] back into an image of spatial `size`."""
+    """The gradient of `unfold`: adds [N, C * taps, *output] back into an image of spatial `size`."""
     images, channels, output_size = columns.shape[0], columns.shape[1] // window.taps, columns.shape[2:]
     by_channel = plan.reshape(columns, (images, channels, window.taps, *output_size))
     by_tap = plan.compute(by_channel, (0, *range(3, by_channel.ndim), 2, 1))

@@ -96,7 +96,7 @@ class Kernel:
             body(arguments, task, scratch)  # type: ignore[call-arg]
 
         entry.__qualname__ = self.emit.__name__
-        function: Any = cfunc(signature, forceinline=True, error_model="numpy")(entry)
+        function: Any = cfunc(signature, error_model="numpy")(entry)
         _, _, (object_file, _) = function._library.serialize_using_object_code()
         return function.native_name.encode() + b"\0" + object_file
 

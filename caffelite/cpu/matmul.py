@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from caffelite.cpu.kernels.dots import multiply_few
 from caffelite.cpu.kernels.gemm import MOST_KEPT_ROWS, Matrices, add_transposed, multiply, multiply_transposed
+from caffelite.cpu.kernels.sparse import MOST_DENSITY, WIDTH, multiply_sparse, multiply_sparse_row
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES
+from caffelite.cpu.target import LANES, LEVEL2
 from caffelite.cpu.tensor import Tensor
 
 
@@ -16,8 +17,12 @@ def matmul(plan: Plan, a: Tensor, b: Tensor) -> Tensor:
     result = Tensor.empty((rows, columns))
     if not (a.size and b.size):
         plan.assign(result, 0)
+    elif rows == 1 and a.density < 1 and b.size > 8 * LEVEL2 and plan.parameters.caches(b):
+        multiply_sparse_row(plan, a, b, result)
     elif b.strides[0] == 1 and rows < min(LANES, 12):
         multiply_few(plan, plan.contiguous(a), b, result)
+    elif a.density <= MOST_DENSITY and min(rows, depth) >= 16 and columns >= 2 * WIDTH:
+        multiply_sparse(plan, a, b, result)
     elif b.strides[0] == 1 and rows < columns:  # the larger operand needs no packing when it is on the left
         partials = multiply_transposed(plan, Matrices.single(b.T), Matrices.single(a.T), streamed=False)
         add_transposed(plan, partials.transpose(0, 2, 1), result)

@@ -11,7 +11,7 @@ from caffelite.cpu.functions import NOWHERE
 from caffelite.cpu.kernels.reduction import reduce_axis
 from caffelite.cpu.ops import Call, Host, Native, Op, Statement
 from caffelite.cpu.program import Arena, Program
-from caffelite.cpu.tensor import Buffer, Expr, Tensor, channels_last, dense_strides, leaves
+from caffelite.cpu.tensor import Buffer, Expr, Formula, Tensor, channels_last, dense_strides, leaves
 
 
 class Parameters:
@@ -29,6 +29,9 @@ class Parameters:
             self.buffers[mirror] = Buffer(math.prod(shape), mirror.memory)
             self.sources[self.buffers[mirror]] = {mirror}
         return Tensor(self.buffers[mirror], shape, dense_strides(shape, range(len(shape))))
+
+    def caches(self, tensor: Tensor) -> bool:
+        return self.keep_derived and tensor.buffer in self.sources
 
     def cache(self, key: Hashable, sources: set[Mirror], build: Callable[[Plan], Tensor]) -> Tensor:
         plan = Plan(self)
@@ -57,6 +60,12 @@ def _common_shape(tensors: Sequence[Tensor]) -> Shape:
     return shape
 
 
+def _squared_tensor(expr: Expr) -> Tensor | None:
+    if isinstance(expr, Formula) and expr.name == "mul" and expr.operands[0] is expr.operands[1]:
+        return expr.operands[0] if isinstance(expr.operands[0], Tensor) else None
+    return None
+
+
 class Plan:
     """A list of operations on tensors. Write each tensor once, and record freely: what nothing needs is dropped."""
 
@@ -71,7 +80,7 @@ class Plan:
     def derived(self, name: Hashable, sources: Sequence[Tensor], build: Callable[[Plan], Tensor]) -> Tensor:
         """A new tensor made from `sources` alone. If they are parameters, it is made again only when they change."""
         store = self.parameters
-        if not store.keep_derived or any(source.buffer not in store.sources for source in sources):
+        if not all(map(store.caches, sources)):
             return build(self)
         key = (name, *(source.identity for source in sources))
         if key in store.derived:
@@ -85,6 +94,7 @@ class Plan:
         if order is None:
             order = next((operand.order for operand in operands if operand.shape == shape), None)
         result = Tensor.empty(shape, order)
+        result.density = expr.density if isinstance(expr, Tensor) else 1.0
         self._statement("store", result, expr, shape, operands)
         return result
 
@@ -125,21 +135,24 @@ class Plan:
 
     def sum(self, expr: Expr, axes: Iterable[int]) -> Tensor:
         """The sum over `axes`, which stay with size 1."""
-        return self._reduce("sum", expr, axes)
+        return self._reduce("sum", expr, set(axes))
 
     def max(self, expr: Expr, axes: Iterable[int]) -> Tensor:
         """The largest value over `axes`, which stay with size 1."""
-        return self._reduce("max", expr, axes)
+        return self._reduce("max", expr, set(axes))
 
-    def _reduce(self, kind: str, expr: Expr, axes: Iterable[int]) -> Tensor:
-        tensor, axes = self.dense(expr) if isinstance(expr, Tensor) else self.compute(expr), set(axes)
+    def _reduce(self, kind: str, expr: Expr, axes: set[int]) -> Tensor:
+        if kind == "sum" and (root := _squared_tensor(expr)) and any(root.shape[axis] > 1 for axis in axes):
+            kind, expr = "squares", root
+        tensor = self.dense(expr) if isinstance(expr, Tensor) else self.compute(expr)
+        if not tensor.size:
+            return self.full((1 if axis in axes else size for axis, size in enumerate(tensor.shape)), 0)
         while left := [axis for axis in tensor.order if axis in axes and tensor.shape[axis] != 1]:
             run = next(left[:end] for end in range(len(left), 0, -1) if tensor.stride_over(left[:end]) is not None)
             shape = [1 if axis in run else size for axis, size in enumerate(tensor.shape)]
-            if not tensor.size:
-                return self.full(shape, 0)
             source, tensor = tensor, Tensor.empty(shape, tensor.order)
             self.native(reduce_axis(kind, source, run, tensor), [source], [tensor])
+            kind = "max" if kind == "max" else "sum"
         return tensor
 
     def dense(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
@@ -164,7 +177,6 @@ class Plan:
         shape = tuple(shape)
         result = tensor.reshaped(shape) or self.contiguous(tensor).reshaped(shape)
         assert result is not None
-        result.density = tensor.density
         return result
 
     def host(self, function: Callable[..., None], reads: Sequence[Tensor], writes: Sequence[Tensor] = ()) -> None:

@@ -13,7 +13,9 @@ def max_pool(plan: Plan, x: Tensor, window: Window, size: Shape) -> tuple[Tensor
     """The maxima, and the switches: the position of each first maximum in its plane, as int32 bits (see `as_float`)."""
     shape = x.shape[:2] + size
     switches = chunked(shape)
-    return gather(plan, "max with switches", plan.channels_last(x), shape, window, second=switches), switches
+    maxima = gather(plan, "max with switches", plan.channels_last(x), shape, window, second=switches)
+    maxima.density = x.density**0.5  # neighbours tend to be zero together
+    return maxima, switches
 
 
 def unpool(plan: Plan, y: Tensor, switches: Tensor, window: Window, size: Shape) -> Tensor:

@@ -196,7 +196,7 @@ class Program:
 
     def _array(self, tensor: Tensor) -> Array:
         offset = self._offsets.get(tensor.buffer)
-        return tensor.array(None if offset is None else self.arena.memory[offset:])
+        return tensor.array() if offset is None else tensor.array_in(self.arena.memory[offset:])
 
     def refresh(self) -> None:
         """Bring the packed and folded parameters that this program reads up to date."""

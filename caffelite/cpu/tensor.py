@@ -79,10 +79,12 @@ def channels_last(axes: int) -> Shape:
 class Tensor(Expr):
     """A view in Caffe's axis order. The strides, in floats, say how it lies in memory."""
 
-    __slots__ = ("buffer", "density", "offset", "shape", "strides")
+    __slots__ = ("_array", "buffer", "density", "offset", "shape", "size", "strides")
 
     def __init__(self, buffer: Buffer, shape: Shape, strides: Shape, offset: int = 0, density: float = 1.0) -> None:
         self.buffer, self.shape, self.strides, self.offset = buffer, shape, strides, offset
+        self.size = math.prod(shape)
+        self._array: Array | None = None
         self.density = density  # a guess at the share of values that are not zero; it only guides the cost model
 
     @staticmethod
@@ -106,10 +108,6 @@ class Tensor(Expr):
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def order(self) -> Shape:
@@ -178,9 +176,13 @@ class Tensor(Expr):
             old, new = old_end, new_end
         return self.view(shape, strides)
 
-    def array(self, memory: Array | None = None) -> Array:
-        """A NumPy view of the buffer's own memory, or of the memory that it borrowed."""
-        memory = self.buffer.own_memory() if memory is None else memory
+    def array(self) -> Array:
+        """A NumPy view of the buffer's own memory."""
+        if self._array is None:
+            self._array = self.array_in(self.buffer.own_memory())
+        return self._array
+
+    def array_in(self, memory: Array) -> Array:
         if not self.size:
             return np.empty(self.shape, np.float32)
         return np.ndarray(self.shape, np.float32, memory, 4 * self.offset, tuple(4 * step for step in self.strides))

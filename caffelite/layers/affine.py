@@ -41,8 +41,6 @@ class _Broadcasting(PlannedLayer):
         """The sum over the axes that the operand is broadcast along."""
         x, operand, *_ = node.bottoms + node.params
         axis = self.start_axis(x.shape, operand.shape)
-        if not x.size:
-            return plan.full(operand.shape, 0)
         if (axis, operand.ndim) == (1, 1) and x.strides[1] == 1:
             return plan.channel_sum(terms)
         others = [other for other in range(x.ndim) if not axis <= other < axis + operand.ndim]

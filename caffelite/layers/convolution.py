@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from caffelite.blob import Shape, checked_shape
-from caffelite.cpu import Plan, Tensor, Window, convolve, convolve_transposed, fold, weight_gradient, windows
+from caffelite.cpu import Plan, Tensor, Window, convolve, convolve_transposed, fold, unfold, weight_gradient
 from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.planned import Gradients, Node, PlannedLayer
@@ -170,8 +170,8 @@ class Im2col(_Sliding):
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         x = self._images(plan, node.bottoms[0])
-        unfolded = windows(plan, x, self._window, self._window.output_size(x.shape[2:]))
-        return [plan.reshape(plan.compute(unfolded, range(unfolded.ndim)), node.top_shapes[0])]
+        unfolded = unfold(plan, x, self._window, self._window.output_size(x.shape[2:]))
+        return [plan.reshape(unfolded, node.top_shapes[0])]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         x, dy = self._images(plan, node.bottoms[0]), self._images(plan, diffs[0])

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from caffelite.blob import Array, BlobVec, Shape
-from caffelite.cpu import Plan, Tensor
+from caffelite.cpu import Plan, Tensor, add_rows, take_rows
 from caffelite.errors import require
 from caffelite.layers.base import MANY, EagerLayer, register
 from caffelite.layers.labels import class_indices
@@ -16,49 +15,18 @@ from caffelite.layers.planned import Gradients, Node, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
-def _matrix(x: Tensor) -> Tensor:
-    """A dense tensor whose first axis is outermost, with each row's values in the order that they lie in."""
-    width = math.prod(x.shape[1:])
-    return x.view((x.shape[0], width), (width, 1))
+def _rows_at(plan: Plan, table: Tensor, indices: Tensor) -> Tensor:
+    def check(indices: Array) -> None:
+        class_indices(indices, table.shape[0], what="index")
+
+    plan.host(check, [indices])
+    return take_rows(plan, table, indices)
 
 
-def _rows_outermost(x: Tensor) -> Shape:
-    return (0, *(axis for axis in x.order if axis))
-
-
-def take_rows(plan: Plan, table: Tensor, indices: Tensor) -> Tensor:
-    def take(table: Array, indices: Array, rows: Array) -> None:
-        np.take(table, class_indices(indices, len(table), what="index").ravel(), 0, rows, "clip")
-
-    order = _rows_outermost(table)
-    rows = Tensor.empty((indices.size, *table.shape[1:]), order)
-    plan.host(take, [_matrix(plan.dense(table, order)), indices], [_matrix(rows)])
-    return rows
-
-
-def _add_rows(rows: Array, indices: Array, table: Array) -> None:
-    """Rows with one index are added in pairs, round after round, which is many times faster than `np.add.at`."""
-    targets = class_indices(indices, len(table), what="index").ravel()
-    order = targets.argsort(kind="stable")
-    targets, rows = targets[order], rows[order]
-    ranks = np.arange(len(targets)) - targets.searchsorted(targets)
-    for level in range(int(ranks.max(initial=0)).bit_length()):
-        step = 1 << level
-        (seconds,) = (ranks % (2 * step) == step).nonzero()
-        rows[seconds - step] += rows[seconds]
-    table[targets[ranks == 0]] += rows[ranks == 0]
-
-
-def _sum_rows(rows: Array, indices: Array, table: Array) -> None:
-    table.fill(0)
-    _add_rows(rows, indices, table)
-
-
-def sum_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
-    """The gradient of `take_rows`, for a table of `count` rows."""
-    order = _rows_outermost(rows)
-    table = Tensor.empty((count, *rows.shape[1:]), order)
-    plan.host(_sum_rows, [_matrix(plan.dense(rows, order)), indices], [_matrix(table)])
+def _sum_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
+    """The gradient of `_rows_at`, for a table of `count` rows."""
+    table = plan.full((count, *rows.shape[1:]), 0, (0, *(axis for axis in rows.order if axis)))
+    add_rows(plan, table, indices, rows)
     return table
 
 
@@ -85,17 +53,13 @@ class Embed(PlannedLayer):
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         weights, *bias = node.params
-        y = take_rows(plan, weights, node.bottoms[0])
+        y = _rows_at(plan, weights, node.bottoms[0])
         return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, node.top_shapes[0])]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         dy = plan.reshape(diffs[0], (node.bottoms[0].size, self.outputs))
-        gradient = sum_rows(plan, dy, node.bottoms[0], self.inputs)
-
-        def add(dy: Array, indices: Array, before: Array, diff: Array) -> None:
-            _add_rows(dy, indices, diff)
-
-        node.sparse[gradient] = lambda diff: plan.host(add, [dy, node.bottoms[0], diff], [diff])
+        gradient = _sum_rows(plan, dy, node.bottoms[0], self.inputs)
+        node.sparse[gradient] = lambda diff: add_rows(plan, diff, node.bottoms[0], dy)
         return [None, gradient, plan.channel_sum(dy)]
 
 
@@ -115,10 +79,10 @@ class BatchReindex(PlannedLayer):
         return [bottoms[1] + bottoms[0][1:]]
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [take_rows(plan, *node.bottoms)]
+        return [_rows_at(plan, *node.bottoms)]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [sum_rows(plan, diffs[0], node.bottoms[1], node.bottoms[0].shape[0])]
+        return [_sum_rows(plan, diffs[0], node.bottoms[1], node.bottoms[0].shape[0])]
 
 
 @register("Filter")

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from kernel_support import assert_close, convolution_reference, normal, run, seeded
 
 from caffelite import cpu
-from caffelite.cpu import Window, target
+from caffelite.blob import Blob
+from caffelite.cpu import Arena, Parameters, Plan, Program, Tensor, Window, target
 from caffelite.cpu.kernels import winograd
 
 
@@ -66,6 +67,8 @@ def windows(draw):
 @example(2, 1, 515, 301, ((9, 7), Window((1, 1), (2, 1), (0, 0), (1, 1))))
 @example(3, 1, 3, 70, ((45, 41), Window((7, 7), (2, 2), (3, 3), (1, 1))))
 @example(2, 2, 150, 131, ((13, 15), Window((3, 3), (1, 1), (1, 1), (1, 1))))
+@example(2, 1, 3, 96, ((99, 91), Window((11, 11), (4, 4), (1, 2), (1, 1))))
+@example(2, 2, 24, 64, ((61, 58), Window((7, 7), (2, 2), (3, 3), (1, 1))))
 def test_convolution(batch, groups, channels, outputs, geometry):
     check_convolution(batch, groups, channels, outputs, *geometry)
 
@@ -97,3 +100,17 @@ def test_results_repeat_bit_for_bit():
     x, dy, window = normal(8, 24, 20, 20), normal(8, 40, 20, 20), Window((3, 3), (1, 1), (1, 1), (1, 1))
     runs = [run(lambda plan, x, dy: cpu.weight_gradient(plan, x, dy, window), x, dy) for _ in range(5)]
     assert all(np.array_equal(runs[0], other) for other in runs)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1031, 2203), (301, 9001)])
+def test_one_sparse_row_times_cached_weights(depth, columns):
+    weights, row = Blob(columns, depth), Tensor.of(np.maximum(normal(1, depth), 0))
+    row.density = 0.5
+    plan = Plan(Parameters(keep_derived=True))
+    product = cpu.matmul(plan, row, plan.parameter(weights).T)
+    program = Program(plan.ops, {product.buffer}, Arena(), str)
+    for seed in range(2):
+        weights.data[...] = normal(columns, depth, seed=seed)
+        program.refresh()
+        program.run()
+        assert_close(product.array(), row.array().astype(float) @ weights.data.T)

@@ -155,7 +155,7 @@ def packed(plan: Plan, b: Matrices) -> Tensor:
             job = Packing(
                 source, depth, columns, panels, b.view.strides[0], panels.strides[0], column_parts, depth_parts
             )
-            return [Call(pack_panels.address(), job, groups * column_parts * depth_parts)]
+            return [Call(pack_panels.address(PANEL), job, groups * column_parts * depth_parts)]
 
         plan.native(lower, [b.view], [panels])
         return panels
@@ -195,7 +195,7 @@ def multiply(
             depth_offsets=a.column_offsets(),
             b=b.source() if streamed else Source(right, 0, 0, 0),
             b_group=right.strides[0],
-            pack=pack_panels.address() if streamed else 0,
+            pack=pack_panels.address(PANEL) if streamed else 0,
             multiply=multiply_tiles.address(),
             groups=groups,
             rows=rows,

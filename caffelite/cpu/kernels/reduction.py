@@ -16,6 +16,7 @@ from caffelite.cpu.tensor import Tensor
 
 KINDS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, operator.add),
+    "squares": (0.0, operator.add),
     "max": (-math.inf, dsl.most),
 }
 CHAINS = 4  # independent accumulators, which hide the latency of an addition
@@ -38,7 +39,8 @@ def _fold(source: Pointer, steps: Value, pitch: Any, width: int, kind: str) -> V
     for first, count in dsl.spans(steps, RUN):
         part = Variable(dsl.constant(start, F32, width))
         for step in loop(first, first + count):
-            part.value = combine(part.value, (source + step * pitch).load(width))
+            value = (source + step * pitch).load(width)
+            part.value = combine(part.value, value * value if kind == "squares" else value)
         total.value = combine(total.value, part.value)
     return total.value
 

@@ -18,7 +18,6 @@ from caffelite.cpu.jit import kernel
 from caffelite.cpu.kernels.pointwise import Block, Epilogue
 from caffelite.cpu.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
-UNROLL = 4
 HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8 or more rows with no waste
 NO_EPILOGUE = Epilogue(0, 0, 0, 0)
 
@@ -43,14 +42,14 @@ class Tiles(NamedTuple):
     slot: Int
 
 
-def panel_width(columns: Value) -> Value:
+def panel_width(columns: Value, panel: int = PANEL) -> Value:
     """Of the first panel, for this many remaining columns."""
-    return least((columns + (LANES - 1)) & -LANES, PANEL)
+    return least((columns + (LANES - 1)) & -LANES, panel)
 
 
-def packed_at(panels: Pointer, depth: Any, columns: Any, k: Any, column: Value) -> Pointer:
-    first = column & -PANEL
-    return panels + (first * depth + k * panel_width(columns - first) + column - first)
+def packed_at(panels: Pointer, depth: Any, columns: Any, k: Any, column: Value, panel: int = PANEL) -> Pointer:
+    first = column - column % panel
+    return panels + (first * depth + k * panel_width(columns - first, panel) + column - first)
 
 
 def _tile(
@@ -70,10 +69,12 @@ def _tile(
             for vector, total in zip(right, line):
                 total.value = dsl.fma(left, vector, total.value)
 
-    unrolled = job.depth & -UNROLL
-    for k in loop(0, unrolled, UNROLL):
-        for i in range(UNROLL):
-            if i < vectors:
+    # Any more tempts the scheduler into spills.
+    unroll = max(1, 4 // vectors)
+    unrolled = job.depth & -unroll
+    for k in loop(0, unrolled, unroll):
+        for i in range(unroll):
+            if i == 0:
                 (b + ahead.value).prefetch()
                 ahead.value += ahead_step
             step(k + i)
@@ -90,13 +91,13 @@ def multiply_tiles(job: Tiles, task: Value, scratch: Pointer) -> None:
     count = (job.rows + (TILE_ROWS - 1)) // TILE_ROWS
     delivers = job.epilogue.function.differs(0)
     kept_pitch = dsl.select(delivers & job.accumulate.equals(0), 0, job.c_pitch)  # delivered rows can be reused
-    fetch_step = dsl.constant(UNROLL * LANES - 1) // count + 1
+    fetch_step = dsl.constant(4 * LANES - 1) // count + 1
     short, taller = divmod(job.rows, count)
     for index in loop(count):
         first = index * short + least(index, taller)
         height = dsl.select(index < taller, short + 1, short)
         rows = [job.a + job.row_offsets[first + least(height - 1, m)] for m in range(TILE_ROWS)]
-        c, fetch = job.c + first * kept_pitch, (index * fetch_step * (job.depth // UNROLL), fetch_step)
+        c, fetch = job.c + first * kept_pitch, (index * fetch_step * (job.depth // 4), fetch_step)
         for column, columns in spans(job.columns, PANEL):
             job.epilogue.prefetch(job.row + first, TILE_ROWS, job.column + column, columns)
             for tall in HEIGHTS:
@@ -130,32 +131,31 @@ class Packing(NamedTuple):
 
 
 @kernel(Packing)
-def pack_panels(job: Packing, task: Value, scratch: Pointer) -> None:
+def pack_panels(job: Packing, task: Value, scratch: Pointer, panel: int) -> None:
     rest, depth_part = divmod(task, job.depth_parts)
     group, column_part = divmod(rest, job.column_parts)
     source, target = job.source.values + group * job.source_group, job.target + group * job.target_group
     offsets, stride = job.source.depth_offsets, job.source.column_stride
     first_k, end_k = dsl.share(job.depth, job.depth_parts, depth_part)
     first, end = (
-        panel * PANEL for panel in dsl.share((job.columns + (PANEL - 1)) // PANEL, job.column_parts, column_part)
+        index * panel for index in dsl.share((job.columns + (panel - 1)) // panel, job.column_parts, column_part)
     )
     end = least(end, job.columns)
     for copying in dsl.either(stride.equals(1)):
         if copying:
-            whole = end & -PANEL
+            whole = end - end % panel
             for k in loop(first_k, end_k):
                 row = source + offsets[k]
-                for column in loop(first, whole, PANEL):
-                    (target + column * job.depth + k * PANEL).store((row + column).load(PANEL))
+                for column in loop(first, whole, panel):
+                    for i in range(0, panel, LANES):
+                        (target + column * job.depth + k * panel + i).store((row + column + i).load())
                 for column in loop(dsl.most(first, whole), end, LANES):
-                    packed_at(target, job.depth, job.columns, k, column).store((row + column).load())
+                    packed_at(target, job.depth, job.columns, k, column, panel).store((row + column).load())
             continue
         for column in loop(first, end, LANES):
             lanes = [least(column + lane, job.columns - 1) * stride for lane in range(LANES)]
-            corner, width = (
-                packed_at(target, job.depth, job.columns, 0, column),
-                panel_width(job.columns - (column & -PANEL)),
-            )
+            corner = packed_at(target, job.depth, job.columns, 0, column, panel)
+            width = panel_width(job.columns - column + column % panel, panel)
             squares_end = first_k + ((end_k - first_k) & -LANES) * job.source.depth_is_contiguous
             for k in loop(first_k, squares_end, LANES):
                 start = source + offsets[k]

@@ -21,7 +21,7 @@ from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, ceil_div, round_up, staggered, task_count
 from caffelite.cpu.tensor import Tensor, channels_last
 
-SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(2, 5), Scheme(4, 5))
+SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
 
 
 class Image(NamedTuple):
@@ -227,10 +227,6 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
                 dsl.call(job.multiply, dsl.write_record(product))
             for tile in loop(tiles):
                 finish(first + tile, sums + tile * job.sums.pitch, group * job.outputs + output, outputs)
-
-
-def transform_cycles(scheme: Scheme, tiles: int, channels: int) -> float:
-    return tiles * scheme.area * (1.5 + ceil_div(channels, LANES) * (2 + scheme.side / 3))
 
 
 def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, scheme: Scheme) -> Tensor:

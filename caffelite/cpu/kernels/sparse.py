@@ -1,0 +1,210 @@
+"""Products whose left operand is mostly zeros, as it is after ReLU and dropout.
+
+The left operand is first compressed, one block of rows and depth at a time, into each row's end followed by pairs of a
+value and its depth. A row then keeps WIDTH sums in registers, and reads only the rows of a panel in L1 that it needs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from caffelite.cpu import dsl
+from caffelite.cpu.dsl import F32, I32, I64, Floats, Int, Pointer, Value, Variable, least, loop, select, spans, when
+from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.gemm import Matrices, even_size
+from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
+from caffelite.cpu.ops import Call
+from caffelite.cpu.plan import Plan
+from caffelite.cpu.target import LANES, LINE, REGISTERS, ceil_div, round_up, task_count
+from caffelite.cpu.tensor import Tensor
+
+WIDTH = min(96, REGISTERS * LANES * 3 // 4)
+BLOCK_DEPTH = 64
+MOST_BLOCK_ROWS = 128
+DELIVERED_ROWS = 8
+MOST_DENSITY = 0.5 if LANES < 16 else 0.3  # wide vectors leave less to gain, for the same cost of a row's branch
+STREAMS = 4
+MOST_SCANNED_COLUMNS = 2048
+
+
+class Compressed(NamedTuple):
+    blocks: Floats  # [block of rows][block of depth][block_size]
+    block_size: Int
+    rows: Int
+    depth: Int
+    block_rows: Int
+    block_depth: Int
+    depth_blocks: Int
+
+    def block(self, row_block: Value, depth_block: Value) -> tuple[Pointer, Pointer]:
+        """The rows' ends, and the pairs."""
+        start = self.blocks + (row_block * self.depth_blocks + depth_block) * self.block_size
+        return start.address.pointer(I32), start + self.block_rows
+
+
+class Compression(NamedTuple):
+    a: Floats
+    pitch: Int
+    target: Compressed
+    units: Int
+    tasks: Int
+
+
+def _append_nonzero(pairs: Pointer, end: Variable, value: Value, depth: Value) -> None:
+    pairs[end.value], pairs[end.value + 1] = value, depth.convert("trunc", I32).convert("bitcast", F32)
+    end.value += (value.convert("bitcast", I32) << 1).differs(0).convert("zext", I64) * 2
+
+
+def _pair(pairs: Pointer, position: Value) -> tuple[Value, Value]:
+    return pairs[position], pairs[position + 1].convert("bitcast", I32).convert("zext", I64)
+
+
+@kernel(Compression)
+def compress_rows(job: Compression, task: Value, scratch: Pointer) -> None:
+    left = job.target
+    for unit in loop(*dsl.share(job.units, job.tasks, task)):
+        row_block, depth_block = divmod(unit, left.depth_blocks)
+        first_row, first_k = row_block * left.block_rows, depth_block * left.block_depth
+        (ends, pairs), end = left.block(row_block, depth_block), Variable(0)
+        for row in loop(least(left.rows - first_row, left.block_rows)):
+            values = job.a + (first_row + row) * job.pitch + first_k
+            for k in loop(least(left.depth - first_k, left.block_depth)):
+                _append_nonzero(pairs, end, values[k], k)
+            ends[row] = end.value.convert("trunc", I32)
+
+
+class SparseProduct(NamedTuple):
+    a: Compressed
+    b: Source
+    columns: Int
+    pack: Int
+    units: Int  # of a block of rows and a panel
+    tasks: Int
+    epilogue: Epilogue
+
+
+def _fetch_block(job: SparseProduct, k: Value, column: Value, lines: tuple[Value, Value]) -> None:
+    """Fetch some of the right operand's rows, or columns if it lies that way, of the block that comes next."""
+    corner = job.b.values + column * job.b.column_stride
+    for by_rows in dsl.either(job.b.column_stride.equals(1)):
+        for line in loop(lines[0], least(lines[1], job.a.block_depth if by_rows else WIDTH)):
+            start = corner + job.b.depth_offsets[least(k + line, job.a.depth - 1) if by_rows else k]
+            for offset in range(0, WIDTH if by_rows else BLOCK_DEPTH, LINE):
+                (start + (offset if by_rows else line * job.b.column_stride + offset)).prefetch()
+
+
+@kernel(SparseProduct)
+def multiply_compressed(job: SparseProduct, task: Value, scratch: Pointer) -> None:
+    left, panel, sums = job.a, scratch, scratch + (BLOCK_DEPTH + 1) * WIDTH
+    for unit in loop(*dsl.share(job.units, job.tasks, task)):
+        row_block, panel_index = divmod(unit, (job.columns + (WIDTH - 1)) // WIDTH)
+        first_row, column = row_block * left.block_rows, panel_index * WIDTH
+        rows, columns = least(left.rows - first_row, left.block_rows), least(job.columns - column, WIDTH)
+        pitch, fetched = panel_width(columns, WIDTH), dsl.constant(WIDTH - 1) // rows + 1
+        for k, depth in spans(left.depth, left.block_depth):
+            source = job.b._replace(
+                values=job.b.values + column * job.b.column_stride, depth_offsets=job.b.depth_offsets + k
+            )
+            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panel, 0, 0, 1, 1)), 0)
+            (ends, pairs), position = left.block(row_block, k // left.block_depth), Variable(0)
+            is_last = (k + depth).equals(left.depth)
+            next_k, next_column = select(is_last, 0, k + depth), select(is_last, column + WIDTH, column)
+            for first, count in spans(rows, DELIVERED_ROWS):
+                for row in loop(first, first + count):
+                    _fetch_block(job, next_k, next_column, (row * fetched, (row + 1) * fetched))
+                    with when(is_last):
+                        wraps = row + DELIVERED_ROWS >= rows
+                        ahead = first_row + select(wraps, row + DELIVERED_ROWS - rows, row + DELIVERED_ROWS)
+                        job.epilogue.prefetch(ahead, 1, select(wraps, column + WIDTH, column), WIDTH)
+                    cell = sums + select(left.depth_blocks > 1, row, row - first) * WIDTH
+                    totals = [Variable(dsl.zeros()) for _ in range(0, WIDTH, LANES)]
+                    with when(k > 0):
+                        for i, total in enumerate(totals):
+                            total.value = (cell + i * LANES).load()
+                    end = ends[row].convert("zext", I64)
+                    for entry in loop(position.value, end, 2):
+                        value, line = _pair(pairs, entry)
+                        for i, total in enumerate(totals):
+                            total.value = dsl.fma(value, (panel + line * pitch + i * LANES).load(), total.value)
+                    position.value = end
+                    for i, total in enumerate(totals):
+                        (cell + i * LANES).store(total.value)
+                with when(is_last):
+                    done = sums + select(left.depth_blocks > 1, first, 0) * WIDTH
+                    job.epilogue.deliver(Block(first_row + first, count, column, columns, task, done, WIDTH))
+
+
+def multiply_sparse(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
+    a, (rows, depth), columns = plan.contiguous(a), a.shape, b.shape[1]
+    block_rows, block_depth = even_size(rows, MOST_BLOCK_ROWS), even_size(depth, BLOCK_DEPTH, LANES)
+    row_blocks, depth_blocks = ceil_div(rows, block_rows), ceil_div(depth, block_depth)
+    blocks = Tensor.empty((row_blocks * depth_blocks, round_up(block_rows * (1 + 2 * block_depth) + 2, LINE)))
+    left = Compressed(blocks, blocks.shape[1], rows, depth, block_rows, block_depth, depth_blocks)
+
+    def compress(outlet: Outlet) -> list[Call]:
+        tasks = min(blocks.shape[0], task_count(2 * a.size, 1))
+        return [Call(compress_rows.address(), Compression(a, a.strides[0], left, blocks.shape[0], tasks), tasks)]
+
+    def multiply(outlet: Outlet) -> list[Call]:
+        units = row_blocks * ceil_div(columns, WIDTH)
+        tasks = min(units, task_count(rows * b.size / (4 * LANES), 8))
+        source, pack = Matrices.single(b).source(), pack_panels.address(WIDTH)
+        job = SparseProduct(left, source, columns, pack, units, tasks, outlet.epilogue(tasks))
+        return [Call(multiply_compressed.address(), job, tasks, (BLOCK_DEPTH + 1 + block_rows) * WIDTH)]
+
+    plan.native(compress, [a], [blocks])
+    plan.native(multiply, [blocks, b], [result], (1,))
+
+
+class Scan(NamedTuple):
+    a: Floats
+    depth: Int
+    b: Floats  # [part][depth][part_columns]
+    columns: Int
+    part_columns: Int
+    epilogue: Epilogue
+
+
+@kernel(Scan)
+def scan_rows(job: Scan, task: Value, scratch: Pointer) -> None:
+    sums, pairs, end = scratch, scratch + MOST_SCANNED_COLUMNS, Variable(0)
+    for k in loop(job.depth):
+        _append_nonzero(pairs, end, job.a[k], k)
+    for extra in range(4 * STREAMS):  # zeros times the first row fill the last group, and the one that is fetched
+        pairs[end.value + extra] = 0.0
+    for column in loop(0, job.part_columns, LINE):
+        (sums + column).store(dsl.zeros(LINE))
+    part = job.b + task * job.depth * job.part_columns
+    for entry in loop(0, end.value, 2 * STREAMS):
+        values, lines = zip(*(_pair(pairs, entry + 2 * i) for i in range(2 * STREAMS)))
+        starts = [part + line * job.part_columns for line in lines]
+        for column in loop(0, job.part_columns, LINE):
+            total = (sums + column).load(LINE)
+            for value, start, following in zip(values, starts, starts[STREAMS:]):
+                (following + column).prefetch()
+                total = dsl.fma(value, (start + column).load(LINE), total)
+            (sums + column).store(total)
+    first = task * job.part_columns
+    job.epilogue.deliver(Block(0, 1, first, least(job.columns - first, job.part_columns), 0, sums, 0))
+
+
+def multiply_sparse_row(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
+    """One row times weights that do not change, from a copy in which each zero spares reading a stretch of memory."""
+    a, (depth, columns) = plan.contiguous(a), b.shape
+    part_columns = even_size(columns, min(MOST_SCANNED_COLUMNS, ceil_div(columns, task_count(b.size / 4, 1))), LINE)
+    parts = ceil_div(columns, part_columns)
+
+    def rearrange(plan: Plan) -> Tensor:
+        copy = Tensor.empty((parts, depth, part_columns))
+        for part in range(parts):
+            own = b.narrow(1, part * part_columns, min(part_columns, columns - part * part_columns))
+            plan.assign_part(copy.narrow(0, part, 1).narrow(2, 0, own.shape[1]), own.along(1, 3))
+        return copy
+
+    def lower(outlet: Outlet) -> list[Call]:
+        job = Scan(a, depth, copy, columns, part_columns, outlet.epilogue(1))
+        return [Call(scan_rows.address(), job, parts, MOST_SCANNED_COLUMNS + 2 * depth + 4 * STREAMS)]
+
+    copy = plan.derived(("by input", part_columns), [b], rearrange)
+    plan.native(lower, [a, copy], [result], (1,))
