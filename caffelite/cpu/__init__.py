@@ -22,7 +22,7 @@ from caffelite.cpu.matmul import matmul
 from caffelite.cpu.plan import Parameters, Plan
 from caffelite.cpu.pooling import max_pool, spread, sum_pool, unpool
 from caffelite.cpu.program import Arena, Program, copy_in, copy_out
-from caffelite.cpu.tensor import Buffer, Expr, Tensor, channels_last
+from caffelite.cpu.tensor import Buffer, Expr, Tensor, channels_last, recalled
 from caffelite.cpu.window import Window
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "maximum",
     "minimum",
     "power",
+    "recalled",
     "sigmoid",
     "sign",
     "spread",

@@ -5,18 +5,16 @@ Images are [N, C, *spatial] and weights [outputs, C / groups, *kernel], in any l
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from caffelite.blob import Shape
 from caffelite.cpu.algorithms import Work, best_scheme, phase_kernel
-from caffelite.cpu.kernels import winograd
-from caffelite.cpu.kernels.gemm import (
-    LEAST_COLUMNS,
-    MOST_KEPT_ROWS,
-    Matrices,
-    add_transposed,
-    multiply,
-    multiply_transposed,
-)
+from caffelite.cpu.kernels import depthwise, winograd
+from caffelite.cpu.kernels.gemm import multiply
+from caffelite.cpu.kernels.matrices import Matrices
+from caffelite.cpu.kernels.streamed import fills_threads, multiply_streamed, partial_products
 from caffelite.cpu.kernels.toom_cook import Scheme
+from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.kernels.windows import depthwise_weight_gradient, gather
 from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import LANES
@@ -104,6 +102,17 @@ def _weight_phases(plan: Plan, weights: Tensor, window: Window) -> Tensor:
     return weights if window.stride == (1, 1) else plan.derived(window.stride, [weights], build)
 
 
+def _flipped(tensor: Tensor, axes: Iterable[int]) -> Tensor:
+    for axis in axes:
+        tensor = tensor.narrow(axis, tensor.shape[axis] - 1, tensor.shape[axis], -1)
+    return tensor
+
+
+def _mirrored(window: Window) -> Window:
+    """The window with which flipped filters give a gradient at stride 1."""
+    return window._replace(pad=tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.pad)))
+
+
 def _is_depthwise(weights: Tensor, groups: int) -> bool:
     return groups > 1 and weights.shape[:2] == (groups, 1)
 
@@ -111,6 +120,10 @@ def _is_depthwise(weights: Tensor, groups: int) -> bool:
 def _depthwise(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Shape, backward: bool) -> Tensor:
     by_tap = weights.view((*weights.shape[2:], shape[1]), (*weights.strides[2:], weights.strides[0]))
     taps = plan.derived("by tap", [by_tap], lambda plan: plan.compute(by_tap, range(by_tap.ndim)))
+    if depthwise.can_slide(window) and not backward:
+        return depthwise.convolve(plan, plan.channels_last(x), taps, window, shape)
+    if depthwise.can_slide(window) and window.stride == (1, 1):
+        return depthwise.convolve(plan, plan.channels_last(x), _flipped(taps, (0, 1)), _mirrored(window), shape)
     return gather(plan, "weighted", plan.channels_last(x), shape, window, backward=backward, second=taps)
 
 
@@ -145,11 +158,8 @@ def convolve_transposed(plan: Plan, y: Tensor, weights: Tensor, window: Window, 
     if _is_depthwise(weights, groups):
         return _depthwise(plan, y, weights, window, shape, backward=True)
     if max(window.stride) == 1 and (channels >= LANES or window.taps == 1):
-        flipped = _split(weights, 0, groups).transpose(0, 2, 1, *range(3, weights.ndim + 1))
-        for axis, taps in enumerate(window.kernel, 3):
-            flipped = flipped.narrow(axis, taps - 1, taps, -1)
-        mirrored = window._replace(pad=tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.pad)))
-        return _convolve_groups(plan, y, flipped, mirrored, shape)
+        swapped = _split(weights, 0, groups).transpose(0, 2, 1, *range(3, weights.ndim + 1))
+        return _convolve_groups(plan, y, _flipped(swapped, range(3, swapped.ndim)), _mirrored(window), shape)
     # Otherwise most of a flipped filter would meet zeros. Compute each tap's share, then add those that land together.
     order = channels_last(weights.ndim)
     by_tap = (
@@ -166,7 +176,8 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
     if not (x.size and dy.size):
         return plan.full(result.shape, 0)
     if _is_depthwise(result, groups):
-        return depthwise_weight_gradient(plan, plan.channels_last(x), plan.channels_last(dy), window)
+        correlate = depthwise.weight_gradient if depthwise.can_slide(window) else depthwise_weight_gradient
+        return correlate(plan, plan.channels_last(x), plan.channels_last(dy), window)
     if scheme := _scheme(window, dy.shape, groups, channels, 2):
         x, pad = _image_phases(plan, x, window, dy.shape[2:])
         by_phase = winograd.weight_gradient(plan, x, dy, groups, pad, scheme)
@@ -174,10 +185,10 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
             return by_phase
         return plan.contiguous(fold(plan, by_phase, _phase_window(window), window.kernel))
     (unfolded, order), gradients = _unfolded(plan, x, window, dy.shape[2:], groups), _pixel_rows(plan, dy, groups)
-    if window.taps == groups == 1 and outputs * channels >= 4 * MOST_KEPT_ROWS * LEAST_COLUMNS:
-        multiply(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)), streamed=True)
+    if window.taps == groups == 1 and fills_threads(gradients.T, unfolded):
+        multiply_streamed(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)))
         return result
-    partials = multiply_transposed(plan, unfolded.T, gradients, streamed=True)
+    partials = partial_products(plan, unfolded.T, gradients)
     steps = Tensor.empty(result.shape[1:], order).strides
     by_output = partials.view(
         (partials.shape[0], *result.shape), (partials.strides[0], 1, *(outputs * step for step in steps))

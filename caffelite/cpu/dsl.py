@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_type_hints
 
 from llvmlite import ir
 
-from caffelite.cpu.target import LANES
+from caffelite.cpu.target import IS_X86, LANES, NATIVE_LANES
 
 F32, F64, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
@@ -298,6 +298,14 @@ def either(condition: Value) -> Iterator[bool]:
             yield True
         with otherwise:
             yield False
+
+
+def settled(vector: Value) -> Value:
+    """The same vector, computed before any later load. Left alone, the scheduler hoists loads until a tile spills."""
+    if vector.width > NATIVE_LANES:
+        return vector
+    constraints = f"={'v' if IS_X86 else 'w'},0,~{{memory}}"
+    return Value(builder.asm(ir.FunctionType(vector.ir.type, [vector.ir.type]), "", constraints, [vector.ir], True))
 
 
 def call(function: Value, *operands: Any) -> None:

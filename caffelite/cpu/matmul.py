@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from caffelite.cpu.kernels.dots import multiply_few
-from caffelite.cpu.kernels.gemm import MOST_KEPT_ROWS, Matrices, add_transposed, multiply, multiply_transposed
+from caffelite.cpu.kernels.gemm import LEAST_ROWS, MOST_KEPT_ROWS, depth_parts, multiply, product_cycles
+from caffelite.cpu.kernels.matrices import Matrices
 from caffelite.cpu.kernels.sparse import MOST_DENSITY, WIDTH, multiply_sparse, multiply_sparse_row
+from caffelite.cpu.kernels.streamed import multiply_streamed
+from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES, LEVEL2
+from caffelite.cpu.target import LANES, LEVEL2, ceil_div
 from caffelite.cpu.tensor import Tensor
 
 
@@ -24,10 +27,13 @@ def matmul(plan: Plan, a: Tensor, b: Tensor) -> Tensor:
     elif a.density <= MOST_DENSITY and min(rows, depth) >= 16 and columns >= 2 * WIDTH:
         multiply_sparse(plan, a, b, result)
     elif b.strides[0] == 1 and rows < columns:  # the larger operand needs no packing when it is on the left
-        partials = multiply_transposed(plan, Matrices.single(b.T), Matrices.single(a.T), streamed=False)
+        parts = depth_parts(product_cycles(1, columns, depth, rows), ceil_div(columns, 2 * LEAST_ROWS), depth)
+        partials = Tensor.empty((parts, columns, rows))
+        multiply(plan, Matrices.single(b.T), Matrices.single(a.T), partials, (2,), parts)
         add_transposed(plan, partials.transpose(0, 2, 1), result)
-    else:
-        if a.strides[1] != 1 and columns >= 256:  # one small copy spares each tile a cache line for every step
-            a = plan.contiguous(a)
-        multiply(plan, Matrices.single(a), Matrices.single(b), result, (1,), streamed=rows <= MOST_KEPT_ROWS)
+    elif rows <= MOST_KEPT_ROWS and not plan.parameters.caches(b):
+        multiply_streamed(plan, Matrices.single(a), Matrices.single(b), result, (1,))
+    else:  # one small copy of a transposed `a` spares each tile a cache line for every step
+        a = plan.contiguous(a) if a.strides[1] != 1 and columns >= 256 else a
+        multiply(plan, Matrices.single(a), Matrices.single(b), result, (1,))
     return result

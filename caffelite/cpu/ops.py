@@ -23,8 +23,8 @@ class Call(NamedTuple):
 class Statement:
     """`target = expr` for each element of `shape`.
 
-    A "part" is a store that no other store to the buffer overlaps. A "sum" adds up all but axis 1 in float64, and
-    "moments" gives that sum's mean and variance as the target's two rows.
+    A "part" is a store that no other store to the buffer overlaps. A "sum" adds up all but axis 1, and
+    "moments" gives the mean and the variance over those axes, computed in float64, as the target's two rows.
     """
 
     kind: Literal["store", "part", "sum", "moments"]

@@ -11,7 +11,7 @@ from caffelite.cpu.functions import NOWHERE
 from caffelite.cpu.kernels.reduction import reduce_axis
 from caffelite.cpu.ops import Call, Host, Native, Op, Statement
 from caffelite.cpu.program import Arena, Program
-from caffelite.cpu.tensor import Buffer, Expr, Formula, Tensor, channels_last, dense_strides, leaves
+from caffelite.cpu.tensor import Buffer, Expr, Formula, Tensor, channels_last, dense_strides, leaves, recalled
 
 
 class Parameters:
@@ -96,6 +96,12 @@ class Plan:
         result = Tensor.empty(shape, order)
         result.density = expr.density if isinstance(expr, Tensor) else 1.0
         self._statement("store", result, expr, shape, operands)
+        return result
+
+    def compute_cheaply(self, expr: Expr) -> Tensor:
+        """Like `compute`, for a formula that costs less than storing its result for the backward pass."""
+        result = self.compute(expr)
+        result.recipe = recalled(expr)
         return result
 
     def full(self, shape: Iterable[int], value: float, order: Sequence[int] | None = None) -> Tensor:

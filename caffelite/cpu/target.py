@@ -41,7 +41,8 @@ CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten())
 
 _flags = FEATURES.split(",")
-LANES = _setting("CAFFELITE_LANES") or (16 if "+avx512f" in _flags else 8 if "+avx" in _flags else 4)
+NATIVE_LANES = 16 if "+avx512f" in _flags else 8 if "+avx" in _flags else 4
+LANES = _setting("CAFFELITE_LANES") or NATIVE_LANES
 require(LANES in (4, 8, 16), f"CAFFELITE_LANES is {LANES}; it must be 4, 8 or 16")
 REGISTERS = 32 if LANES == 16 or not IS_X86 else 16
 
@@ -68,6 +69,11 @@ def ceil_div(total: int, size: int) -> int:
 
 def round_up(total: int, size: int) -> int:
     return ceil_div(total, size) * size
+
+
+def even_size(total: int, most: int, unit: int = 1) -> int:
+    """The size of the fewest equal pieces of about `most` at most, in whole units."""
+    return round_up(ceil_div(total, ceil_div(total, max(most, unit))), unit)
 
 
 def staggered(floats: int) -> int:

@@ -79,11 +79,12 @@ def channels_last(axes: int) -> Shape:
 class Tensor(Expr):
     """A view in Caffe's axis order. The strides, in floats, say how it lies in memory."""
 
-    __slots__ = ("_array", "buffer", "density", "offset", "shape", "size", "strides")
+    __slots__ = ("_array", "buffer", "density", "offset", "recipe", "shape", "size", "strides")
 
     def __init__(self, buffer: Buffer, shape: Shape, strides: Shape, offset: int = 0, density: float = 1.0) -> None:
         self.buffer, self.shape, self.strides, self.offset = buffer, shape, strides, offset
         self.size = math.prod(shape)
+        self.recipe: Expr | None = None  # a formula by which to compute it again, so that it need not be kept
         self._array: Array | None = None
         self.density = density  # a guess at the share of values that are not zero; it only guides the cost model
 
@@ -192,3 +193,10 @@ def leaves(expr: Expr | float) -> list[Tensor]:
     if isinstance(expr, Formula):
         return [leaf for operand in expr.operands if isinstance(operand, Expr) for leaf in leaves(operand)]
     return [expr] if isinstance(expr, Tensor) else []
+
+
+def recalled(expr: Any) -> Expr:
+    """The formula with each tensor that has a recipe replaced by it."""
+    if isinstance(expr, Formula):
+        return Formula(expr.name, *map(recalled, expr.operands))
+    return expr.recipe or expr if isinstance(expr, Tensor) else expr

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, exp, log, maximum, minimum, power, sigmoid, sign, tanh, where
+from caffelite.cpu import Expr, Plan, Tensor, exp, log, maximum, minimum, power, recalled, sigmoid, sign, tanh, where
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, Node, PlannedLayer, Pointwise
@@ -23,7 +23,7 @@ class ReLU(Pointwise):
         return where(x > 0, x, self.slope * x) if self.slope else maximum(x, 0)
 
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
-        return where((x if self.slope < 0 else y) > 0, dy, self.slope * dy if self.slope else 0)
+        return where((recalled(x) if self.slope < 0 or x.recipe else y) > 0, dy, self.slope * dy if self.slope else 0)
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         (y,) = super().forward(plan, node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor
+from caffelite.cpu import Expr, Plan, Tensor, recalled
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, Node, PlannedLayer
@@ -64,13 +64,15 @@ class Scale(_Broadcasting):
 
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
         scale, *bias = self._placed(node)
-        return [plan.compute(node.bottoms[0] * scale + bias[0] if bias else node.bottoms[0] * scale)]
+        x = node.bottoms[0]
+        compute = plan.compute_cheaply if x.recipe and len(node.bottoms) == 1 else plan.compute
+        return [compute(x * scale + bias[0] if bias else x * scale)]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         x, (dy,) = node.bottoms[0], diffs
         return [
             plan.compute(dy * self._placed(node)[0]),
-            *(self._collapse(plan, node, terms) for terms in (dy * x, dy)),
+            *(self._collapse(plan, node, terms) for terms in (dy * recalled(x), dy)),
         ]
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, Window, channel_window_sum, power, sqrt, sum_pool, where
+from caffelite.cpu import Expr, Plan, Tensor, Window, channel_window_sum, power, recalled, sqrt, sum_pool, where
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, Node, PlannedLayer
@@ -97,16 +97,16 @@ class BatchNorm(PlannedLayer):
             plan.assign(means, means * self.decay + mean)
             plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
             plan.assign(weight, weight * self.decay + 1)
-        y = plan.compute((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
-        node.saved = y, factor.along(1, x.ndim)
+        y = plan.compute_cheaply((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
+        node.saved = recalled(y), factor.along(1, x.ndim)
         return [plan.reshape(y, node.top_shapes[0])]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
         (y, factor), dy = node.saved, self._by_channel(plan, diffs[0])
         if self.uses_stored:
             return [plan.reshape(plan.compute(dy * factor), node.top_shapes[0])]
-        share = 1 / max(math.prod(y.shape[:1] + y.shape[2:]), 1)
-        total, along_y = (plan.channel_sum(terms).along(1, y.ndim) for terms in (dy, dy * y))
+        share = 1 / max(math.prod(dy.shape[:1] + dy.shape[2:]), 1)
+        total, along_y = (plan.channel_sum(terms).along(1, dy.ndim) for terms in (dy, dy * y))
         return [plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), node.top_shapes[0])]
 
 

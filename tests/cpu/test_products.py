@@ -80,6 +80,12 @@ def test_depthwise_convolution(batch, groups, geometry):
 
 
 @seeded
+@given(st.integers(2, 150), st.tuples(st.integers(3, 9), st.integers(3, 41)), st.integers(1, 2), st.integers(0, 3))
+def test_depthwise_3x3(groups, size, stride, pad):
+    check_convolution(2, groups, 1, 1, size, Window((3, 3), (stride, stride), (pad, pad // 2), (1, 1)))
+
+
+@seeded
 @given(
     st.sampled_from(winograd.SCHEMES),
     st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 150), st.integers(1, 150)),

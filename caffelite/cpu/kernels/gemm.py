@@ -1,83 +1,41 @@
-"""Dense products: cuts them into tasks and cache blocks around the register tile."""
+"""Dense products whose right operand is packed beforehand: cuts them into tasks and cache blocks."""
 
 from __future__ import annotations
 
-import math
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
 from caffelite.cpu import dsl, target
-from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, select, spans
+from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, least, select, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
-from caffelite.cpu.kernels.tiles import Packing, Source, Tiles, multiply_tiles, pack_panels
+from caffelite.cpu.kernels.matrices import Matrices
+from caffelite.cpu.kernels.pointwise import Epilogue, Outlet
+from caffelite.cpu.kernels.tiles import Packing, Tiles, Upcoming, multiply_tiles, pack_panels
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, ceil_div, round_up, staggered, task_count
+from caffelite.cpu.target import (
+    LANES,
+    LEVEL2,
+    LINE,
+    PANEL,
+    TILE_ROWS,
+    ceil_div,
+    even_size,
+    round_up,
+    staggered,
+    task_count,
+)
 from caffelite.cpu.tensor import Tensor
 
 PANELS_IN_CACHE = LEVEL2 // 4  # floats; as much again is being fetched
 LEAST_COLUMNS = 128  # that share one read of the left operand
 LEAST_ROWS = 48  # that share one read of the panels
 MOST_KEPT_ROWS = 264  # whose sums wait in scratch memory for the next block of depth
-TRANSPOSED_COLUMNS = 256
 
 
-@lru_cache(maxsize=128)
-def offsets(sizes: Shape, strides: Shape) -> Array:
-    """The offset of each element of a strided view, in order."""
-    table = np.zeros(1, np.int64)
-    for size, stride in zip(sizes, strides):
-        table = (table[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
-    return table
+class Blocking(NamedTuple):
+    """A task computes one block of columns for one part of the rows, a block of depth at a time."""
 
-
-class Matrices(NamedTuple):
-    """One matrix for each group. Axis 0 of the view is the group, axes up to `split` the rows, the rest the columns."""
-
-    view: Tensor
-    split: int = 2
-
-    @staticmethod
-    def single(matrix: Tensor) -> Matrices:
-        return Matrices(matrix.along(1, 3))
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        shape = self.view.shape
-        return shape[0], math.prod(shape[1 : self.split]), math.prod(shape[self.split :])
-
-    @property
-    def T(self) -> Matrices:
-        axes = self.view.ndim
-        return Matrices(self.view.transpose(0, *range(self.split, axes), *range(1, self.split)), axes + 1 - self.split)
-
-    def row_offsets(self) -> Array:
-        return offsets(self.view.shape[1 : self.split], self.view.strides[1 : self.split])
-
-    def column_offsets(self) -> Array:
-        return offsets(self.view.shape[self.split :], self.view.strides[self.split :])
-
-    def source(self) -> Source:
-        column_stride = self.view.stride_over(range(self.split, self.view.ndim))
-        assert column_stride is not None
-        return Source(
-            self.view, self.row_offsets(), column_stride, int(self.view.stride_over(range(1, self.split)) == 1)
-        )
-
-
-class Product(NamedTuple):
-    a: Floats
-    a_group: Int
-    row_offsets: Ints
-    depth_offsets: Ints
-    b: Source
-    b_group: Int
-    pack: Int  # the packing kernel, or 0 if `b` holds panels already
-    multiply: Int
     groups: Int
     rows: Int
     depth: Int
@@ -87,55 +45,86 @@ class Product(NamedTuple):
     block_columns: Int
     block_depth: Int
     c_pitch: Int
-    panels_start: Int  # in scratch memory, after the sums
+
+    @property
+    def tasks(self) -> int:
+        return self.depth_parts * self.row_parts * self.groups * ceil_div(self.columns, self.block_columns)
+
+    def task(self, index: Value) -> Task:
+        rest, column_block = divmod(index, (self.columns + self.block_columns - 1) // self.block_columns)
+        rest, group = divmod(rest, self.groups)
+        depth_part, row_part = divmod(rest, self.row_parts)
+        (row, row_end), column = dsl.share(self.rows, self.row_parts, row_part), column_block * self.block_columns
+        columns = least(self.columns - column, self.block_columns)
+        depths = dsl.share(self.depth, self.depth_parts, depth_part)
+        return Task(self, group, row_part, depth_part, row, row_end - row, column, columns, *depths)
+
+
+class Task(NamedTuple):
+    blocking: Blocking
+    group: Value
+    row_part: Value
+    depth_part: Value
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
+    first_k: Value
+    end_k: Value
+
+    def tiles(self, k: Value, depth: Value, sums: Pointer, epilogue: Epilogue, **operands: Any) -> Pointer:
+        """The arguments of `multiply_tiles` for one block of depth. The last block delivers."""
+        is_last, blocking = (k + depth).equals(self.end_k), self.blocking
+        function, streams = (select(is_last, field, 0) for field in (epilogue.function, epilogue.stream_count))
+        record = Tiles(
+            rows=self.rows,
+            depth=depth,
+            columns=self.columns,
+            c=sums,
+            c_pitch=blocking.c_pitch,
+            accumulate=k - self.first_k,
+            epilogue=epilogue._replace(function=function, stream_count=streams),
+            row=self.depth_part * blocking.rows + self.row,
+            column=self.group * blocking.columns + self.column,
+            slot=self.row_part,
+            **operands,
+        )
+        return dsl.write_record(record)
+
+
+class Product(NamedTuple):
+    a: Floats
+    a_group: Int
+    row_offsets: Ints
+    depth_offsets: Ints
+    panels: Floats
+    panels_group: Int
+    blocking: Blocking
+    multiply: Int
     epilogue: Epilogue
 
 
 @kernel(Product)
-def multiply_blocks(job: Product, task: Value, scratch: Pointer) -> None:
-    rest, column_block = divmod(task, (job.columns + job.block_columns - 1) // job.block_columns)
-    rest, group = divmod(rest, job.groups)
-    depth_part, row_part = divmod(rest, job.row_parts)
-    row, row_end = dsl.share(job.rows, job.row_parts, row_part)
-    first_k, end_k = dsl.share(job.depth, job.depth_parts, depth_part)
-    column = column_block * job.block_columns
-    columns = least(job.columns - column, job.block_columns)
-    b, packs, panels = job.b.values + group * job.b_group, job.pack.differs(0), scratch + job.panels_start
-    for k, depth in spans(end_k, job.block_depth, first_k):
-        with dsl.when(packs):
-            source = job.b._replace(values=b + column * job.b.column_stride, depth_offsets=job.b.depth_offsets + k)
-            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panels, 0, 0, 1, 1)), 0)
-        is_last = (k + depth).equals(end_k)
-        following = select(is_last, job.block_columns * job.depth - k * PANEL, depth * PANEL)
-        epilogue = job.epilogue._replace(
-            function=select(is_last, job.epilogue.function, 0),
-            stream_count=select(is_last, job.epilogue.stream_count, 0),
-        )
-        tiles = Tiles(
-            a=job.a + group * job.a_group,
-            row_offsets=job.row_offsets + row,
-            rows=row_end - row,
+def multiply_blocks(job: Product, index: Value, scratch: Pointer) -> None:
+    blocking, task = job.blocking, job.blocking.task(index)
+    next_column = select(task.column + task.columns < blocking.columns, blocking.block_columns, -task.column)
+    end = job.panels + blocking.groups * job.panels_group
+    for k, depth in spans(task.end_k, blocking.block_depth, task.first_k):
+        next_task = next_column * blocking.depth - (k - task.first_k) * PANEL
+        tiles = task.tiles(
+            k,
+            depth,
+            scratch,
+            job.epilogue,
+            a=job.a + task.group * job.a_group,
+            row_offsets=job.row_offsets + task.row,
             depth_offsets=job.depth_offsets + k,
-            depth=depth,
-            b=select(packs, panels, b + column * job.depth),
-            b_depth=select(packs, depth, job.depth),
-            b_start=select(packs, 0, k),
-            b_next=select(packs, 0, following),
-            columns=columns,
-            c=scratch,
-            c_pitch=job.c_pitch,
-            accumulate=k - first_k,
-            epilogue=epilogue,
-            row=depth_part * job.rows + row,
-            column=group * job.columns + column,
-            slot=row_part,
+            b=job.panels + task.group * job.panels_group + task.column * blocking.depth,
+            b_depth=blocking.depth,
+            b_start=k,
+            upcoming=Upcoming(select((k + depth).equals(task.end_k), next_task, depth * PANEL), end, left=1),
         )
-        dsl.call(job.multiply, dsl.write_record(tiles))
-
-
-def even_size(total: int, most: int, unit: int = 1) -> int:
-    """The size of the fewest equal pieces of about `most` at most, in whole units."""
-    return round_up(ceil_div(total, ceil_div(total, max(most, unit))), unit)
+        dsl.call(job.multiply, tiles)
 
 
 def product_cycles(groups: int, rows: int, depth: int, columns: int) -> float:
@@ -153,7 +142,7 @@ def packed(plan: Plan, b: Matrices) -> Tensor:
             column_parts = 1 if source.column_stride == 1 else min(parts, ceil_div(columns, PANEL))
             depth_parts = ceil_div(parts, column_parts)
             job = Packing(
-                source, depth, columns, panels, b.view.strides[0], panels.strides[0], column_parts, depth_parts
+                source, depth, columns, panels, depth, b.view.strides[0], panels.strides[0], column_parts, depth_parts
             )
             return [Call(pack_panels.address(PANEL), job, groups * column_parts * depth_parts)]
 
@@ -163,117 +152,34 @@ def packed(plan: Plan, b: Matrices) -> Tensor:
     return plan.derived(("panels", b.split), [b.view], build)
 
 
-def multiply(
-    plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, streamed: bool = False, parts: int = 1
-) -> None:
-    """`result` = a b, with the groups side by side along the result's column `axes`.
-
-    A `streamed` right operand is packed block by block as it is used, which suits one that few rows read.
-    """
-    (groups, rows, depth), columns = a.shape, b.shape[2]
-    right = b.view if streamed else packed(plan, b)
-
-    def lower(outlet: Outlet) -> list[Call]:
-        part_depth = ceil_div(depth, parts)
-        wanted = ceil_div(task_count(product_cycles(groups, rows, depth, columns)), groups * parts)
-        width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
-        most_row_parts = max(1, rows // (MOST_KEPT_ROWS // 2 if streamed else LEAST_ROWS))
-        if most_row_parts * ceil_div(columns, width) < wanted:
-            width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
-        block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
-        row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
-        kept_rows = 0
-        if block_depth < part_depth:
-            row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS * (2 if streamed else 1)))
-            kept_rows = ceil_div(rows, row_parts)
-        c_pitch = staggered(width)
-        panels_start = (kept_rows + TILE_ROWS) * c_pitch
-        job = Product(
-            a=a.view,
-            a_group=a.view.strides[0],
-            row_offsets=a.row_offsets(),
-            depth_offsets=a.column_offsets(),
-            b=b.source() if streamed else Source(right, 0, 0, 0),
-            b_group=right.strides[0],
-            pack=pack_panels.address(PANEL) if streamed else 0,
-            multiply=multiply_tiles.address(),
-            groups=groups,
-            rows=rows,
-            depth=depth,
-            columns=columns,
-            row_parts=row_parts,
-            depth_parts=parts,
-            block_columns=width,
-            block_depth=block_depth,
-            c_pitch=c_pitch,
-            panels_start=panels_start,
-            epilogue=outlet.epilogue(row_parts),
-        )
-        tasks = parts * row_parts * groups * ceil_div(columns, width)
-        return [Call(multiply_blocks.address(), job, tasks, panels_start + streamed * block_depth * width)]
-
-    plan.native(lower, [a.view, right], [result], axes)
-
-
 def depth_parts(cycles: float, independent_tasks: int, depth: int) -> int:
     """Into how many parts to cut a long sum whose result is too small to occupy the threads."""
     wanted = min(task_count(cycles), 2 * target.threads)
     return max(1, min(ceil_div(wanted, independent_tasks), depth // 128))
 
 
-def multiply_transposed(plan: Plan, a: Matrices, b: Matrices, streamed: bool) -> Tensor:
-    """Partial sums [parts, rows, groups * columns] of a b, for `add_transposed`."""
-    (groups, rows, depth), columns = a.shape, b.shape[2]
-    blocks = groups * ceil_div(rows, MOST_KEPT_ROWS) * ceil_div(columns, LEAST_COLUMNS)
-    parts = depth_parts(product_cycles(groups, rows, depth, columns), blocks, depth)
-    partials = Tensor.empty((parts, rows, groups * columns))
-    multiply(plan, a, b, partials, (2,), streamed, parts)
-    return partials
-
-
-class Transposition(NamedTuple):
-    source: Floats
-    column_offsets: Ints
-    parts: Int
-    part_pitch: Int
-    rows: Int
-    columns: Int
-    units: Int
-    tasks: Int
-    epilogue: Epilogue
-
-
-@kernel(Transposition)
-def transpose_sums(job: Transposition, task: Value, scratch: Pointer) -> None:
-    """result[m, n] = the sum over parts of source[column_offsets[n] + m], a cache line of rows at a time."""
-    pitch, strips = staggered(TRANSPOSED_COLUMNS), (job.rows + (LINE - 1)) // LINE
-    for unit in loop(*dsl.share(job.units, job.tasks, task)):
-        chunk, strip = divmod(unit, strips)
-        row, first = strip * LINE, chunk * TRANSPOSED_COLUMNS
-        rows, columns = least(job.rows - row, LINE), least(job.columns - first, TRANSPOSED_COLUMNS)
-        for column in loop(0, columns, LANES):
-            job.epilogue.prefetch(row, rows, first + column, 1)
-            starts = [job.column_offsets[first + least(column + lane, columns - 1)] for lane in range(LANES)]
-            for m in loop(0, rows, LANES):
-                totals = [Variable(dsl.zeros()) for _ in starts]
-                for part in loop(job.parts):
-                    for total, start in zip(totals, starts):
-                        total.value += (job.source + part * job.part_pitch + row + m + start).load()
-                for i, vector in enumerate(dsl.transposed([total.value for total in totals])):
-                    (scratch + (m + i) * pitch + column).store(vector)
-        job.epilogue.deliver(Block(row, rows, first, columns, task, scratch, pitch))
-
-
-def add_transposed(plan: Plan, partials: Tensor, result: Tensor) -> Tensor:
-    """`result` = the sum of `partials` over axis 0. The other axes match, and the first of them is contiguous."""
+def multiply(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
+    """`result` = a b, with the groups side by side along the result's column `axes`, and `parts` one below another."""
+    (groups, rows, depth), columns, panels = a.shape, b.shape[2], packed(plan, b)
 
     def lower(outlet: Outlet) -> list[Call]:
-        rows, table = result.shape[0], offsets(partials.shape[2:], partials.strides[2:])
-        units = ceil_div(rows, LINE) * ceil_div(len(table), TRANSPOSED_COLUMNS)
-        tasks = min(units, task_count(partials.size / 2 + result.size))
-        parts, part_pitch = partials.shape[0], partials.strides[0]
-        job = Transposition(partials, table, parts, part_pitch, rows, len(table), units, tasks, outlet.epilogue(tasks))
-        return [Call(transpose_sums.address(), job, tasks, LINE * staggered(TRANSPOSED_COLUMNS))]
+        part_depth = ceil_div(depth, parts)
+        wanted = ceil_div(task_count(product_cycles(groups, rows, depth, columns)), groups * parts)
+        width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
+        most_row_parts = max(1, rows // LEAST_ROWS)
+        if most_row_parts * ceil_div(columns, width) < wanted:
+            width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
+        block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
+        row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
+        kept_rows = 0
+        if block_depth < part_depth:
+            row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
+            kept_rows = ceil_div(rows, row_parts)
+        blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
+        left = a.view, a.view.strides[0], a.row_offsets(), a.column_offsets()
+        job = Product(
+            *left, panels, panels.strides[0], blocking, multiply_tiles.address(False), outlet.epilogue(row_parts)
+        )
+        return [Call(multiply_blocks.address(), job, blocking.tasks, (kept_rows + TILE_ROWS) * blocking.c_pitch)]
 
-    plan.native(lower, [partials], [result], tuple(range(1, result.ndim)))
-    return result
+    plan.native(lower, [a.view, panels], [result], axes)

@@ -68,7 +68,7 @@ class Code(NamedTuple):
     access: str  # for each operand: "v"ectors, one for each "c"olumn or "r"ow, a "s"calar, or "g"athered
     nodes: tuple[tuple[Any, ...], ...]
     stores: tuple[tuple[int, int], ...]  # operand, node
-    sums: tuple[tuple[int, bool], ...]  # node, and whether it is squared
+    sums: tuple[tuple[int, int], ...]  # node, and 0 for a float32 sum, or the power for a moment in float64
 
 
 def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]) -> None:
@@ -108,7 +108,7 @@ def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]
     def sweep(first: Value, rows: Any, column: Value, width: int) -> None:
         values = dict(fixed)
         evaluate(values, by_level[1], 0, column, width)
-        totals = [Variable(dsl.constant(0.0, F64, width)) for _ in code.sums]
+        totals = [Variable(dsl.constant(0.0, F64 if power else F32, width)) for _, power in code.sums]
         for row in [first] if isinstance(rows, int) else loop(first, first + rows):
             evaluate(values, by_level[2], row, column, width)
             for operand, node in code.stores:
@@ -118,11 +118,12 @@ def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]
                         target[lane * column_steps[operand]] = value.lane(lane)
                 else:
                     target.store(value)
-            for total, (node, squared) in zip(totals, code.sums):
-                wide = values[node].spread(width).convert("fpext", F64)
-                total.value += wide * wide if squared else wide
-        for index, total in enumerate(totals):
-            partial = partials + (block.slot * len(totals) + index) * partial_pitch + block.column + column
+            for total, (node, power) in zip(totals, code.sums):
+                term = values[node].spread(width).convert("fpext", F64) if power else values[node]
+                total.value += term * term if power == 2 else term
+        for index, (total, (_, power)) in enumerate(zip(totals, code.sums)):
+            own = partials + (block.slot * len(totals) + index) * partial_pitch
+            partial = (own if power else own.address.pointer(F32)) + block.column + column
             partial.store(partial.load(width) + total.value)
 
     by_level = _nodes_by_level(code)
@@ -131,7 +132,7 @@ def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]
     in_strips = by_level[1] or code.sums or "g" in code.access
     for first, rows in spans(block.rows, STRIP if in_strips else 1):
         done = Variable(0)
-        for width in WIDTHS[len(code.sums) > 1 and LANES < LINE :]:
+        for width in WIDTHS[len(code.sums) > 2 and LANES < LINE :]:
             for column in loop(done.value, block.columns - (width - 1), width):
                 sweep(first, rows if in_strips else 1, column, width)
                 done.value = column + width
@@ -216,7 +217,12 @@ def add_partials(job: Totals, task: Value, scratch: Pointer, moments: bool) -> N
         totals = [Variable(dsl.constant(0.0, F64, LANES)) for _ in range(1 + moments)]
         for slot in loop(job.slots):
             for index, total in enumerate(totals):
-                total.value += (job.partials + slot * job.slot_pitch + index * job.pitch + column).load()
+                own = job.partials + slot * job.slot_pitch + index * job.pitch
+                total.value += (
+                    (own + column).load()
+                    if moments
+                    else (own.address.pointer(F32) + column).load().convert("fpext", F64)
+                )
         results = [total.value for total in totals]
         if moments:
             mean, mean_square = (result / job.count.convert("sitofp", F64) for result in results)
@@ -236,7 +242,7 @@ class Outlet:
         self.numbers: list[float] = []
         self.nodes: dict[tuple[Any, ...], int] = {}
         self.known: dict[Any, int] = {}  # the node that a view or a formula has now
-        self.sums: list[tuple[int, bool]] = []
+        self.sums: list[tuple[int, int]] = []
         self.before: list[Call] = []
         self.after: list[Call] = []
         stored: dict[Any, Tensor] = {}
@@ -247,7 +253,7 @@ class Outlet:
             formulas: dict[int, int] = {}
             node = self._number(statement.expr, statement.shape, formulas)
             if statement.reduces:
-                self.sums += [(node, False), (node, True)][: 1 + (statement.kind == "moments")]
+                self.sums += [(node, 1), (node, 2)] if statement.kind == "moments" else [(node, 0)]
             else:
                 self.known[statement.target.identity], stored[statement.target.identity] = node, statement.target
         self.loads = len(self.operands)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import F32, I32, I64, Floats, Int, Pointer, Value, Variable, least, loop, select, spans, when
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.gemm import Matrices, even_size
+from caffelite.cpu.kernels.matrices import Matrices
 from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
 from caffelite.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES, LINE, REGISTERS, ceil_div, round_up, task_count
+from caffelite.cpu.target import LANES, LINE, REGISTERS, ceil_div, even_size, round_up, task_count
 from caffelite.cpu.tensor import Tensor
 
 WIDTH = min(96, REGISTERS * LANES * 3 // 4)
@@ -106,7 +106,7 @@ def multiply_compressed(job: SparseProduct, task: Value, scratch: Pointer) -> No
             source = job.b._replace(
                 values=job.b.values + column * job.b.column_stride, depth_offsets=job.b.depth_offsets + k
             )
-            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panel, 0, 0, 1, 1)), 0)
+            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panel, depth)), 0)
             (ends, pairs), position = left.block(row_block, k // left.block_depth), Variable(0)
             is_last = (k + depth).equals(left.depth)
             next_k, next_column = select(is_last, 0, k + depth), select(is_last, column + WIDTH, column)

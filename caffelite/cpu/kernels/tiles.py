@@ -10,16 +10,30 @@ A tile of left rows stays in L1 while the panels stream past it from L2.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, spans, when
 from caffelite.cpu.jit import kernel
 from caffelite.cpu.kernels.pointwise import Block, Epilogue
-from caffelite.cpu.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from caffelite.cpu.target import LANES, LINE, PANEL, TILE_ROWS, TILE_VECTORS
 
 HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8 or more rows with no waste
+FRACTION_BITS = 16
+FETCHING_TILES = 4 * PANEL // LINE  # the last rows of tiles fetch the next panels, at a pace that memory can follow
 NO_EPILOGUE = Epilogue(0, 0, 0, 0)
+
+
+class Upcoming(NamedTuple):
+    """What the next call will read, to fetch meanwhile: panels at this distance from ours, or a list of addresses."""
+
+    distance: Int = 0
+    end: Floats = 0  # of all panels; fetching beyond it would walk the page tables each time
+    addresses: Ints = 0
+    count: Int = 0
+    left: Int = 0  # whether to fetch each next tile of left rows too
 
 
 class Tiles(NamedTuple):
@@ -31,7 +45,7 @@ class Tiles(NamedTuple):
     b: Floats
     b_depth: Int  # of the whole panels, of which this call reads `depth` rows from `b_start`
     b_start: Int
-    b_next: Int  # how far ahead the next call's panels lie, to fetch them meanwhile
+    upcoming: Upcoming
     columns: Int
     c: Floats
     c_pitch: Int
@@ -52,34 +66,45 @@ def packed_at(panels: Pointer, depth: Any, columns: Any, k: Any, column: Value, 
     return panels + (first * depth + k * panel_width(columns - first, panel) + column - first)
 
 
-def _tile(
-    job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: int, fetch: tuple[Value, Value]
-) -> None:
+class _Fetching(NamedTuple):
+    """A tile's share of what is upcoming: a first position, and how far each step advances, both in fixed point."""
+
+    listed: bool
+    start: Value
+    rate: Value
+
+
+def _tile(job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: int, fetching: _Fetching) -> None:
     width = vectors * LANES
     cells = [[c + m * job.c_pitch + n * LANES for n in range(vectors)] for m in range(len(rows))]
     sums = [[Variable(dsl.zeros()) for _ in line] for line in cells]
-    b = panel + job.b_start * width
-    ahead, ahead_step = Variable(job.b_next + fetch[0] * vectors), fetch[1]
+    b, done = panel + job.b_start * width, Variable(0)
 
-    def step(k: Value) -> None:
-        right = [(b + k * width + n * LANES).load() for n in range(vectors)]
-        offset = job.depth_offsets[k]
-        for row, line in zip(rows, sums):
-            left = row[offset]
-            for vector, total in zip(right, line):
-                total.value = dsl.fma(left, vector, total.value)
+    def steps(unroll: int, end: Value) -> Iterator[None]:
+        for first in loop(done.value, end - (unroll - 1), unroll):
+            yield
+            for k in (first + i for i in range(unroll)):
+                right, offset = [(b + k * width + n * LANES).load() for n in range(vectors)], job.depth_offsets[k]
+                for row, line in zip(rows, sums):
+                    left = row[offset]
+                    for vector, total in zip(right, line):
+                        total.value = dsl.settled(dsl.fma(left, vector, total.value))
+            done.value = first + unroll
 
-    # Any more tempts the scheduler into spills.
-    unroll = max(1, 4 // vectors)
-    unrolled = job.depth & -unroll
-    for k in loop(0, unrolled, unroll):
-        for i in range(unroll):
-            if i == 0:
-                (b + ahead.value).prefetch()
-                ahead.value += ahead_step
-            step(k + i)
-    for k in loop(unrolled, job.depth):
-        step(k)
+    if fetching.listed:
+        position, unroll = Variable(fetching.start), max(1, 8 // vectors)
+        for _ in steps(unroll, job.depth):
+            job.upcoming.addresses[position.value >> FRACTION_BITS].pointer().prefetch()
+            position.value += fetching.rate * unroll
+    else:
+        position = Variable(job.upcoming.distance + (fetching.start * width >> FRACTION_BITS))
+        advance = (fetching.rate * width + ((1 << FRACTION_BITS) - 1)) >> FRACTION_BITS
+        fetches = (fetching.start >= 0) & ((b + job.upcoming.distance).address < job.upcoming.end.address)
+        for _ in steps(1, dsl.select(fetches & job.upcoming.distance.differs(0), job.depth, 0)):
+            (b + position.value).prefetch()
+            position.value += advance
+        list(steps(2, job.depth))
+    list(steps(1, job.depth))
     for adding in dsl.either(job.accumulate > 0):
         for line, totals in zip(cells, sums):
             for cell, total in zip(line, totals):
@@ -87,25 +112,34 @@ def _tile(
 
 
 @kernel(Tiles)
-def multiply_tiles(job: Tiles, task: Value, scratch: Pointer) -> None:
-    count = (job.rows + (TILE_ROWS - 1)) // TILE_ROWS
+def multiply_tiles(job: Tiles, task: Value, scratch: Pointer, listed: bool) -> None:
+    count, panels = (job.rows + (TILE_ROWS - 1)) // TILE_ROWS, (job.columns + (PANEL - 1)) // PANEL
     delivers = job.epilogue.function.differs(0)
     kept_pitch = dsl.select(delivers & job.accumulate.equals(0), 0, job.c_pitch)  # delivered rows can be reused
-    fetch_step = dsl.constant(4 * LANES - 1) // count + 1
+    fetchers = least(count, FETCHING_TILES)
+    if listed:
+        rate = (job.upcoming.count << FRACTION_BITS) // (count * panels * job.depth)
+    else:
+        rate = dsl.constant(1 << FRACTION_BITS) // fetchers
+    left_share = (job.depth // panels + (LINE - 1)) & -LINE
     short, taller = divmod(job.rows, count)
     for index in loop(count):
         first = index * short + least(index, taller)
         height = dsl.select(index < taller, short + 1, short)
         rows = [job.a + job.row_offsets[first + least(height - 1, m)] for m in range(TILE_ROWS)]
-        c, fetch = job.c + first * kept_pitch, (index * fetch_step * (job.depth // 4), fetch_step)
+        following = [job.a + job.row_offsets[least(first + height + m, job.rows - 1)] for m in range(TILE_ROWS)]
+        c = job.c + first * kept_pitch
         for column, columns in spans(job.columns, PANEL):
+            panel = column // PANEL
             job.epilogue.prefetch(job.row + first, TILE_ROWS, job.column + column, columns)
-            for tall in HEIGHTS:
-                for vectors in range(1, TILE_VECTORS + 1):
-                    with when(
-                        dsl.most(height, HEIGHTS[-1]).equals(tall) & panel_width(columns).equals(vectors * LANES)
-                    ):
-                        _tile(job, rows[:tall], job.b + column * job.b_depth, c + column, vectors, fetch)
+            for k in loop(panel * left_share, least((panel + 1) * left_share, job.depth) * job.upcoming.left, LINE):
+                for row in following:
+                    (row + job.depth_offsets[k]).prefetch()
+            turn = index * panels + panel if listed else index + fetchers - count
+            fetching = _Fetching(listed, turn * job.depth * rate, rate)
+            for tall, vectors in itertools.product(HEIGHTS, range(1, TILE_VECTORS + 1)):
+                with when(dsl.most(height, HEIGHTS[-1]).equals(tall) & panel_width(columns).equals(vectors * LANES)):
+                    _tile(job, rows[:tall], job.b + column * job.b_depth, c + column, vectors, fetching)
         with when(delivers):
             job.epilogue.deliver(Block(job.row + first, height, job.column, job.columns, job.slot, c, job.c_pitch))
 
@@ -124,10 +158,11 @@ class Packing(NamedTuple):
     depth: Int
     columns: Int
     target: Floats
-    source_group: Int
-    target_group: Int
-    column_parts: Int
-    depth_parts: Int
+    target_depth: Int
+    source_group: Int = 0
+    target_group: Int = 0
+    column_parts: Int = 1
+    depth_parts: Int = 1
 
 
 @kernel(Packing)
@@ -148,13 +183,13 @@ def pack_panels(job: Packing, task: Value, scratch: Pointer, panel: int) -> None
                 row = source + offsets[k]
                 for column in loop(first, whole, panel):
                     for i in range(0, panel, LANES):
-                        (target + column * job.depth + k * panel + i).store((row + column + i).load())
+                        (target + column * job.target_depth + k * panel + i).store((row + column + i).load())
                 for column in loop(dsl.most(first, whole), end, LANES):
-                    packed_at(target, job.depth, job.columns, k, column, panel).store((row + column).load())
+                    packed_at(target, job.target_depth, job.columns, k, column, panel).store((row + column).load())
             continue
         for column in loop(first, end, LANES):
             lanes = [least(column + lane, job.columns - 1) * stride for lane in range(LANES)]
-            corner = packed_at(target, job.depth, job.columns, 0, column, panel)
+            corner = packed_at(target, job.target_depth, job.columns, 0, column, panel)
             width = panel_width(job.columns - column + column % panel, panel)
             squares_end = first_k + ((end_k - first_k) & -LANES) * job.source.depth_is_contiguous
             for k in loop(first_k, squares_end, LANES):

@@ -17,11 +17,11 @@ from caffelite.blob import Shape
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import F32, I32, Floats, Int, Ints, Pointer, Value, Variable, loop, select, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.gemm import add_transposed, even_size
 from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES, ceil_div, round_up, staggered, task_count
+from caffelite.cpu.target import LANES, ceil_div, even_size, round_up, staggered, task_count
 from caffelite.cpu.tensor import Tensor, channels_last, dense_strides
 from caffelite.cpu.window import Window
 

@@ -8,39 +8,34 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from caffelite.blob import Shape, aligned_zeros
+from caffelite.blob import Shape
 from caffelite.cpu import dsl, target
 from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, least, loop, select, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.gemm import PANELS_IN_CACHE, add_transposed, depth_parts, even_size, offsets, product_cycles
+from caffelite.cpu.kernels.gemm import PANELS_IN_CACHE, depth_parts, product_cycles
+from caffelite.cpu.kernels.image import Image
+from caffelite.cpu.kernels.matrices import offsets
 from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
-from caffelite.cpu.kernels.tiles import NO_EPILOGUE, Tiles, multiply_tiles, packed_at
+from caffelite.cpu.kernels.tiles import NO_EPILOGUE, Tiles, Upcoming, multiply_tiles, packed_at
 from caffelite.cpu.kernels.toom_cook import Scheme, transform, transforms
+from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
-from caffelite.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, ceil_div, round_up, staggered, task_count
+from caffelite.cpu.target import (
+    LANES,
+    LEVEL2,
+    LINE,
+    PANEL,
+    TILE_ROWS,
+    ceil_div,
+    even_size,
+    round_up,
+    staggered,
+    task_count,
+)
 from caffelite.cpu.tensor import Tensor, channels_last
 
 SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
-
-
-class Image(NamedTuple):
-    """A tensor, and the zeros that stand for pixels outside it."""
-
-    values: Floats
-    image_pitch: Int
-    row_pitch: Int
-    pixel_pitch: Int
-    height: Int
-    width: Int
-    pad_y: Int
-    pad_x: Int
-    zeros: Floats
-
-    @staticmethod
-    def of(tensor: Tensor, pad: Shape) -> Image:
-        image, _, row, pixel = tensor.strides
-        return Image(tensor, image, row, pixel, *tensor.shape[2:], *pad, aligned_zeros(tensor.shape[1]))  # type: ignore[call-arg]
 
 
 class Grid(NamedTuple):
@@ -69,15 +64,10 @@ def _transform_tile(
 ) -> None:
     """Transform a range of channels of one tile. `cell(channel)` is where the first point's vector goes."""
     (side, size), (index, top, left), (first, count) = matrix.shape, corner, channels
-    pixels, start = dsl.local_array(size * size, dsl.I64), image.values + index * image.image_pitch + first
+    pixels = dsl.local_array(size * size, dsl.I64)
     for i in loop(size):
-        y = top + i - image.pad_y
         for j in range(size):
-            x = left + j - image.pad_x
-            inside = (y >= 0) & (y < image.height) & (x >= 0) & (x < image.width)
-            pixels[i * size + j] = select(
-                inside, start + y * image.row_pitch + x * image.pixel_pitch, image.zeros
-            ).address
+            pixels[i * size + j] = (image.pixel(index, top + i, left + j) + first).address
     for channel in loop(0, count, LANES):
         base = cell(channel)
         transform(
@@ -181,6 +171,8 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
     inputs, sums, pixels = scratch + job.inputs.start, scratch + job.sums.start, scratch + job.pixels_start
     weights, side = job.weights + group * scheme.area * job.point_pitch, scheme.outputs
 
+    weights_end, end_output = weights + scheme.area * job.point_pitch, least(end_output, job.outputs)
+
     def finish(tile: Value, source: Pointer, column: Value, columns: Value) -> None:
         image, top, left = job.grid.corner(tile, scheme)
         corner = (image * job.height + top) * job.width + left
@@ -203,7 +195,9 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
             corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
             channels = (group * job.channels, job.channels)
             _transform_tile(job.x, corner, transforms(scheme).inputs, channels, row.__add__, job.inputs.point_pitch)
-        for output, outputs in spans(least(end_output, job.outputs), job.block_outputs, first_output):
+        for output, outputs in spans(end_output, job.block_outputs, first_output):
+            next_block = select(output + outputs < end_output, outputs, first_output - output) * job.channels
+            next_block -= (scheme.area - 1) * job.point_pitch
             for point in loop(scheme.area):
                 product = Tiles(
                     a=inputs + point * job.inputs.point_pitch,
@@ -214,7 +208,7 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
                     b=weights + point * job.point_pitch + output * job.channels,
                     b_depth=job.channels,
                     b_start=0,
-                    b_next=job.point_pitch,
+                    upcoming=Upcoming(select(point < scheme.area - 1, job.point_pitch, next_block), weights_end),
                     columns=outputs,
                     c=sums + point * job.sums.point_pitch,
                     c_pitch=job.sums.pitch,
@@ -269,7 +263,7 @@ def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, s
             pixels_start=sums.end(scheme) + TILE_ROWS * sums.pitch,
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((channels,), (1,)),
-            multiply=multiply_tiles.address(),
+            multiply=multiply_tiles.address(False),
             epilogue=outlet.epilogue(tile_parts),
         )
         scratch = job.pixels_start + scheme.outputs**2 * sums.pitch
@@ -342,7 +336,7 @@ def correlate_tiles(job: WeightGradient, task: Value, scratch: Pointer, scheme: 
                 b=panels + point * job.panels.point_pitch,
                 b_depth=tiles,
                 b_start=0,
-                b_next=job.panels.point_pitch,
+                upcoming=Upcoming(job.panels.point_pitch, sums),
                 columns=outputs,
                 c=sums + point * job.sums.point_pitch,
                 c_pitch=job.sums.pitch,
@@ -400,7 +394,7 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, groups: int, pad: Shape, 
             partials=partials,
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((block_channels,), (1,)),
-            multiply=multiply_tiles.address(),
+            multiply=multiply_tiles.address(False),
         )
         return [Call(correlate_tiles.address(scheme), job, parts * blocks, sums.end(scheme))]
 
