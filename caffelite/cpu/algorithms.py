@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from caffelite.blob import Shape
-from caffelite.cpu.kernels.gemm import product_cycles
+from caffelite.cpu.kernels.gemm import multiply_blocks, product_cycles
+from caffelite.cpu.kernels.pointwise import prepare_copies
+from caffelite.cpu.kernels.streamed import multiply_streamed_blocks
+from caffelite.cpu.kernels.tiles import multiply_tiles, pack_panels
 from caffelite.cpu.kernels.toom_cook import Scheme
-from caffelite.cpu.kernels.winograd import SCHEMES, Grid
-from caffelite.cpu.target import LANES, ceil_div
+from caffelite.cpu.kernels.winograd import SCHEMES, Grid, convolve_tiles, correlate_tiles, transform_weights
+from caffelite.cpu.target import LANES, PANEL, ceil_div
 from caffelite.cpu.window import Window
 
 MEMORY_CYCLES = 8 / LANES  # for a float, on one of several busy cores; machines with wider vectors have faster memory
@@ -56,3 +59,15 @@ def best_scheme(work: Work) -> Scheme | None:
     costs: dict[Scheme | None, float] = {scheme: _winograd_cycles(work, scheme) for scheme in candidates(work.window)}
     costs[None] = _product_cycles(work, 1, work.shape[0] * math.prod(work.shape[2:]), work.channels * work.window.taps)
     return min(costs, key=costs.__getitem__)
+
+
+@cache
+def prepare_alternatives(window: Window, weight_gradient: bool) -> None:
+    """Compile every algorithm that the cost model may pick for this window at another size."""
+    pack_panels.prepare(PANEL)
+    multiply_tiles.prepare(weight_gradient)
+    (multiply_streamed_blocks if weight_gradient else multiply_blocks).prepare()
+    prepare_copies()
+    for scheme in candidates(window):
+        for stage in (correlate_tiles,) if weight_gradient else (transform_weights, convolve_tiles):
+            stage.prepare(scheme)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from caffelite.blob import Shape
-from caffelite.cpu.algorithms import Work, best_scheme, phase_kernel
+from caffelite.cpu.algorithms import Work, best_scheme, phase_kernel, prepare_alternatives
 from caffelite.cpu.kernels import depthwise, winograd
 from caffelite.cpu.kernels.gemm import multiply
 from caffelite.cpu.kernels.matrices import Matrices
@@ -130,6 +130,7 @@ def _depthwise(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Sh
 def _convolve_groups(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Shape) -> Tensor:
     """`weights` is [groups, outputs, channels, *kernel]."""
     groups, _, channels = weights.shape[:3]
+    prepare_alternatives(window, weight_gradient=False)
     if scheme := _scheme(window, shape, groups, channels, 1 if plan.parameters.keep_derived else 3):
         x, pad = _image_phases(plan, x, window, shape[2:])
         return winograd.convolve(plan, x, _weight_phases(plan, weights, window), pad, shape, scheme)
@@ -178,6 +179,7 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
     if _is_depthwise(result, groups):
         correlate = depthwise.weight_gradient if depthwise.can_slide(window) else depthwise_weight_gradient
         return correlate(plan, plan.channels_last(x), plan.channels_last(dy), window)
+    prepare_alternatives(window, weight_gradient=True)
     if scheme := _scheme(window, dy.shape, groups, channels, 2):
         x, pad = _image_phases(plan, x, window, dy.shape[2:])
         by_phase = winograd.weight_gradient(plan, x, dy, groups, pad, scheme)

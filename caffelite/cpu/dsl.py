@@ -234,6 +234,15 @@ def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
     return combine(vector.lane(0), vector.lane(1))
 
 
+def as_bits(conditions: Value) -> Value:
+    """64 conditions as one integer."""
+    return Value(builder.bitcast(conditions.ir, I64))
+
+
+def lowest_bit(bits: Value) -> Value:
+    return intrinsic("llvm.cttz.i64", I64, bits.ir, ir.IntType(1)(1))
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors by swapping off-diagonal blocks of doubling size."""
     rows, size, block = list(rows), len(rows), 1

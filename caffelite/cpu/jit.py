@@ -47,6 +47,7 @@ class Kernel:
     def __init__(self, emit: Callable[..., None], record: type | None) -> None:
         self.emit, self.record = emit, record
         self.addresses: dict[tuple[Hashable, ...], int] = {}
+        self.prepared: set[tuple[Hashable, ...]] = set()
 
     def address(self, *variant: Hashable) -> int:
         found = self.addresses.get(variant)
@@ -55,9 +56,18 @@ class Kernel:
                 found = self.addresses[variant] = self.addresses.get(variant) or _link(self._machine_code(variant))
         return found
 
-    def _machine_code(self, variant: tuple[Hashable, ...]) -> bytes:
+    def prepare(self, *variant: Hashable) -> None:
+        """Compile a variant that another input size may need, so that a running program never has to wait for it."""
+        if variant not in self.prepared and not os.path.exists(self._path(variant)):
+            self.address(*variant)
+        self.prepared.add(variant)
+
+    def _path(self, variant: tuple[Hashable, ...]) -> Path:
         identity = hashlib.sha256(repr((self.emit.__module__, variant)).encode()).hexdigest()[:24]
-        path = cache_folder() / f"{self.emit.__name__}-{identity}"
+        return cache_folder() / f"{self.emit.__name__}-{identity}"
+
+    def _machine_code(self, variant: tuple[Hashable, ...]) -> bytes:
+        path = self._path(variant)
         with suppress(OSError):
             stored = path.read_bytes()
             if hashlib.sha256(stored[DIGEST_SIZE:]).digest() == stored[:DIGEST_SIZE]:

@@ -17,7 +17,7 @@ from caffelite.graph.passes import Fetch, Pass, backward_pass, forward_pass
 from caffelite.graph.trace import Sink, Trace
 from caffelite.layers.planned import PlannedLayer
 
-MOST_TRACES = 32
+FLOATS_PER_OP = 1000  # about what its Python objects take
 MOST_IDLE_FLOATS = 1 << 24  # that the traces of other input sizes may hold
 
 
@@ -134,19 +134,21 @@ class Segment:
         """The trace for the inputs' present shapes."""
         shapes = tuple([blob.shape for blob in self._inputs])
         trace = self._traces.get(shapes)
-        if trace is None or trace is not self._trace:
-            inputs = dict(zip(self._inputs, shapes))
-            trace = trace or Trace(self.context.sites, self.start, self.end, inputs, self._parameters)
-            self._traces.pop(shapes, None)
+        if trace is None:
             self._drop_old_traces()
+            trace = Trace(self.context.sites, self.start, self.end, dict(zip(self._inputs, shapes)), self._parameters)
+        if trace is not self._trace:
+            self._traces.pop(shapes, None)
             self._traces[shapes] = trace
         return trace
 
     def _drop_old_traces(self) -> None:
         idle = 0
-        for age, (shapes, trace) in enumerate(reversed(list(self._traces.items())), 1):
-            idle += sum(work.program.own_floats for work in trace.passes.values())
-            if age >= MOST_TRACES or idle > MOST_IDLE_FLOATS:
+        for shapes, trace in reversed(list(self._traces.items())):
+            idle += FLOATS_PER_OP * (len(trace.forward.ops) + 50)
+            for work in trace.passes.values():
+                idle += work.program.own_floats
+            if idle > MOST_IDLE_FLOATS:
                 del self._traces[shapes]
 
     def _forward_pass(self, trace: Trace) -> Pass:

@@ -98,11 +98,11 @@ class BatchNorm(PlannedLayer):
             plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
             plan.assign(weight, weight * self.decay + 1)
         y = plan.compute_cheaply((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
-        node.saved = recalled(y), factor.along(1, x.ndim)
+        node.saved = y, factor.along(1, x.ndim)
         return [plan.reshape(y, node.top_shapes[0])]
 
     def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (y, factor), dy = node.saved, self._by_channel(plan, diffs[0])
+        (y, factor), dy = map(recalled, node.saved), self._by_channel(plan, diffs[0])
         if self.uses_stored:
             return [plan.reshape(plan.compute(dy * factor), node.top_shapes[0])]
         share = 1 / max(math.prod(dy.shape[:1] + dy.shape[2:]), 1)

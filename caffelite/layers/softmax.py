@@ -18,7 +18,7 @@ SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
 
 
 def softmax(plan: Plan, x: Tensor, axis: int) -> Tensor:
-    if x.shape[axis] < 32 and x.size > 256 * x.shape[axis]:  # too few classes to fill vectors, so go across samples
+    if x.shape[axis] < 32 and x.ndim > 2:  # too few classes to fill vectors, so go across samples
         x = plan.dense(x, (axis, *(other for other in x.order if other != axis)))
     powers = plan.compute(exp(x - plan.max(x, [axis])))
     return plan.compute(powers / plan.sum(powers, [axis]))

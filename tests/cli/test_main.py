@@ -118,7 +118,7 @@ def test_overview_and_version(capsys):
 @pytest.mark.parametrize("name", cli.COMMANDS)
 def test_every_command_has_help_with_an_example(name, capsys):
     assert cli.main([name, "-help"]) == 0
-    assert f"caffelite {name}" in capsys.readouterr().out.partition("Example")[2]
+    assert f"caffelite {name}" in capsys.readouterr().out.partition("Example:")[2]
 
 
 @pytest.mark.parametrize("package", ["caffelite", "caffe"])

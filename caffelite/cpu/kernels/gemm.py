@@ -10,7 +10,7 @@ from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, least, select, 
 from caffelite.cpu.jit import kernel
 from caffelite.cpu.kernels.matrices import Matrices
 from caffelite.cpu.kernels.pointwise import Epilogue, Outlet
-from caffelite.cpu.kernels.tiles import Packing, Tiles, Upcoming, multiply_tiles, pack_panels
+from caffelite.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tiles, Upcoming, multiply_tiles, pack_panels
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import (
@@ -49,6 +49,9 @@ class Blocking(NamedTuple):
     @property
     def tasks(self) -> int:
         return self.depth_parts * self.row_parts * self.groups * ceil_div(self.columns, self.block_columns)
+
+    def sums_size(self, kept_rows: int) -> int:
+        return (kept_rows + TILE_ROWS) * self.c_pitch + DELIVERED_FLOATS
 
     def task(self, index: Value) -> Task:
         rest, column_block = divmod(index, (self.columns + self.block_columns - 1) // self.block_columns)
@@ -100,6 +103,7 @@ class Product(NamedTuple):
     panels: Floats
     panels_group: Int
     blocking: Blocking
+    fetches_left: Int
     multiply: Int
     epilogue: Epilogue
 
@@ -122,7 +126,9 @@ def multiply_blocks(job: Product, index: Value, scratch: Pointer) -> None:
             b=job.panels + task.group * job.panels_group + task.column * blocking.depth,
             b_depth=blocking.depth,
             b_start=k,
-            upcoming=Upcoming(select((k + depth).equals(task.end_k), next_task, depth * PANEL), end, left=1),
+            upcoming=Upcoming(
+                select((k + depth).equals(task.end_k), next_task, depth * PANEL), end, left=job.fetches_left
+            ),
         )
         dsl.call(job.multiply, tiles)
 
@@ -177,9 +183,16 @@ def multiply(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, 
             kept_rows = ceil_div(rows, row_parts)
         blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
         left = a.view, a.view.strides[0], a.row_offsets(), a.column_offsets()
+        fetches_left = int(a.view.stride_over([a.view.ndim - 1]) == 1 and a.view.shape[-1] >= LINE)  # in whole lines
         job = Product(
-            *left, panels, panels.strides[0], blocking, multiply_tiles.address(False), outlet.epilogue(row_parts)
+            *left,
+            panels,
+            panels.strides[0],
+            blocking,
+            fetches_left,
+            multiply_tiles.address(False),
+            outlet.epilogue(row_parts),
         )
-        return [Call(multiply_blocks.address(), job, blocking.tasks, (kept_rows + TILE_ROWS) * blocking.c_pitch)]
+        return [Call(multiply_blocks.address(), job, blocking.tasks, blocking.sums_size(kept_rows))]
 
     plan.native(lower, [a.view, panels], [result], axes)

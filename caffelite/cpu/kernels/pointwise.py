@@ -22,7 +22,7 @@ from caffelite.cpu.ops import Call, Group, Native
 from caffelite.cpu.target import LANES, LINE, ceil_div, round_up, task_count
 from caffelite.cpu.tensor import Expr, Formula, Tensor
 
-STRIP = 8
+STRIP = 12
 OUTER_AXES = 3
 OPERAND_WORDS = 3 + OUTER_AXES  # address, column stride, row stride, outer strides
 WIDTHS = sorted({LINE, LANES, 4, 1}, reverse=True)
@@ -57,7 +57,7 @@ class Epilogue(NamedTuple):
         for stream in loop(self.stream_count):
             pitch = self.streams[2 * stream + 1]
             corner = self.streams[2 * stream].pointer() + row * pitch + column
-            for offset in loop(0, columns, LINE):
+            for offset in range(0, columns, LINE) if isinstance(columns, int) else loop(0, columns, LINE):
                 for line in range(rows) if isinstance(rows, int) else loop(rows):
                     (corner + line * pitch + offset).prefetch()
 
@@ -193,6 +193,13 @@ def sweep_matrix(job: Sweep, task: Value, scratch: Pointer, code: Code) -> None:
         )
         _emit_block(job.operands, Block(row, rows, column, columns, row_part, None, None), code, [*outer, rest])
         position.value += rows
+
+
+def prepare_copies() -> None:
+    """Padding and changes of layout come and go with the input size."""
+    sweep_matrix.prepare(Code("v", (("literal", 0),), ((0, 0),), ()))
+    for access in ("vv", "gv"):
+        sweep_matrix.prepare(Code(access, (("load", 0),), ((1, 0),), ()))
 
 
 class Totals(NamedTuple):

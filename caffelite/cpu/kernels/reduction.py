@@ -81,7 +81,8 @@ def reduce_axis(kind: str, source: Tensor, axes: Sequence[int], target: Tensor) 
         length, inner = math.prod(source.shape[axis] for axis in axes), source.strides[axes[-1]]
         units = target.size // inner * ceil_div(inner, COLUMNS)
         tasks = min(units, task_count(source.size / LANES + 10 * units))
-        function = reduce_rows if inner == 1 else reduce_columns
+        function, other = (reduce_rows, reduce_columns)[:: 1 if inner == 1 else -1]
+        other.prepare(kind)
         return [Call(function.address(kind), Reduction(source, target, length, inner, units, tasks), tasks, COLUMNS)]
 
     return lower

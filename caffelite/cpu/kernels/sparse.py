@@ -20,7 +20,7 @@ from caffelite.cpu.target import LANES, LINE, REGISTERS, ceil_div, even_size, ro
 from caffelite.cpu.tensor import Tensor
 
 WIDTH = min(96, REGISTERS * LANES * 3 // 4)
-BLOCK_DEPTH = 64
+BLOCK_DEPTH = 64  # the panel stays in L1
 MOST_BLOCK_ROWS = 128
 DELIVERED_ROWS = 8
 MOST_DENSITY = 0.5 if LANES < 16 else 0.3  # wide vectors leave less to gain, for the same cost of a row's branch
@@ -51,9 +51,15 @@ class Compression(NamedTuple):
     tasks: Int
 
 
-def _append_nonzero(pairs: Pointer, end: Variable, value: Value, depth: Value) -> None:
-    pairs[end.value], pairs[end.value + 1] = value, depth.convert("trunc", I32).convert("bitcast", F32)
-    end.value += (value.convert("bitcast", I32) << 1).differs(0).convert("zext", I64) * 2
+def _append_nonzero(pairs: Pointer, end: Variable, values: Pointer, count: Value) -> None:
+    for first, length in spans(count, 64):
+        flags = dsl.as_bits((values + first).load(64).differs(0.0))
+        left = Variable(flags & (dsl.constant(-1) >> (64 - length)))
+        with dsl.while_(lambda: left.value.differs(0)):  # noqa: B023
+            k = first + dsl.lowest_bit(left.value)
+            pairs[end.value], pairs[end.value + 1] = values[k], k.convert("trunc", I32).convert("bitcast", F32)
+            end.value += 2
+            left.value &= left.value - 1
 
 
 def _pair(pairs: Pointer, position: Value) -> tuple[Value, Value]:
@@ -69,8 +75,7 @@ def compress_rows(job: Compression, task: Value, scratch: Pointer) -> None:
         (ends, pairs), end = left.block(row_block, depth_block), Variable(0)
         for row in loop(least(left.rows - first_row, left.block_rows)):
             values = job.a + (first_row + row) * job.pitch + first_k
-            for k in loop(least(left.depth - first_k, left.block_depth)):
-                _append_nonzero(pairs, end, values[k], k)
+            _append_nonzero(pairs, end, values, least(left.depth - first_k, left.block_depth))
             ends[row] = end.value.convert("trunc", I32)
 
 
@@ -84,55 +89,60 @@ class SparseProduct(NamedTuple):
     epilogue: Epilogue
 
 
-def _fetch_block(job: SparseProduct, k: Value, column: Value, lines: tuple[Value, Value]) -> None:
-    """Fetch some of the right operand's rows, or columns if it lies that way, of the block that comes next."""
-    corner = job.b.values + column * job.b.column_stride
-    for by_rows in dsl.either(job.b.column_stride.equals(1)):
-        for line in loop(lines[0], least(lines[1], job.a.block_depth if by_rows else WIDTH)):
-            start = corner + job.b.depth_offsets[least(k + line, job.a.depth - 1) if by_rows else k]
-            for offset in range(0, WIDTH if by_rows else BLOCK_DEPTH, LINE):
-                (start + (offset if by_rows else line * job.b.column_stride + offset)).prefetch()
+def _stretches(job: SparseProduct, k: Value, column: Value) -> tuple[Pointer, Value, Value]:
+    """The first stretch of the right operand's block at this corner, the step to the next, and how many there are."""
+    by_rows, rows = job.b.column_stride.equals(1), least(job.a.depth - k, job.a.block_depth)
+    corner = job.b.values + column * job.b.column_stride + job.b.depth_offsets[k]
+    count = select(column < job.columns, select(by_rows, rows, least(job.columns - column, WIDTH)), 0)
+    return corner, select(by_rows, job.b.depth_offsets[1], job.b.column_stride), count
 
 
 @kernel(SparseProduct)
 def multiply_compressed(job: SparseProduct, task: Value, scratch: Pointer) -> None:
     left, panel, sums = job.a, scratch, scratch + (BLOCK_DEPTH + 1) * WIDTH
+    kept_pitch = select(left.depth_blocks > 1, WIDTH, 0)
     for unit in loop(*dsl.share(job.units, job.tasks, task)):
         row_block, panel_index = divmod(unit, (job.columns + (WIDTH - 1)) // WIDTH)
         first_row, column = row_block * left.block_rows, panel_index * WIDTH
         rows, columns = least(left.rows - first_row, left.block_rows), least(job.columns - column, WIDTH)
-        pitch, fetched = panel_width(columns, WIDTH), dsl.constant(WIDTH - 1) // rows + 1
+        pitch = panel_width(columns, WIDTH)
         for k, depth in spans(left.depth, left.block_depth):
-            source = job.b._replace(
-                values=job.b.values + column * job.b.column_stride, depth_offsets=job.b.depth_offsets + k
-            )
-            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panel, depth)), 0)
+            source = job.b.block(column * job.b.column_stride, k)
+            dsl.call(job.pack, dsl.write_record(Packing(source, depth, columns, panel, depth)))
             (ends, pairs), position = left.block(row_block, k // left.block_depth), Variable(0)
             is_last = (k + depth).equals(left.depth)
-            next_k, next_column = select(is_last, 0, k + depth), select(is_last, column + WIDTH, column)
+            upcoming, step, stretches = _stretches(
+                job, select(is_last, 0, k + depth), select(is_last, column + WIDTH, column)
+            )
+            share = (stretches + rows - 1) // rows
             for first, count in spans(rows, DELIVERED_ROWS):
-                for row in loop(first, first + count):
-                    _fetch_block(job, next_k, next_column, (row * fetched, (row + 1) * fetched))
+                wraps, cells = first + count >= rows, sums + first * kept_pitch
+                ahead_row, ahead_column = (
+                    first_row + select(wraps, 0, first + count),
+                    select(wraps, column + WIDTH, column),
+                )
+                for row in loop(count):
+                    for stretch in loop((first + row) * share, least((first + row + 1) * share, stretches)):
+                        for offset in range(0, WIDTH, LINE):
+                            (upcoming + stretch * step + offset).prefetch()
                     with when(is_last):
-                        wraps = row + DELIVERED_ROWS >= rows
-                        ahead = first_row + select(wraps, row + DELIVERED_ROWS - rows, row + DELIVERED_ROWS)
-                        job.epilogue.prefetch(ahead, 1, select(wraps, column + WIDTH, column), WIDTH)
-                    cell = sums + select(left.depth_blocks > 1, row, row - first) * WIDTH
-                    totals = [Variable(dsl.zeros()) for _ in range(0, WIDTH, LANES)]
+                        job.epilogue.prefetch(ahead_row + row, 1, ahead_column, WIDTH)
+                    totals, cell = [Variable(dsl.zeros()) for _ in range(0, WIDTH, LANES)], cells + row * WIDTH
                     with when(k > 0):
                         for i, total in enumerate(totals):
                             total.value = (cell + i * LANES).load()
-                    end = ends[row].convert("zext", I64)
+                    end = ends[first + row].convert("zext", I64)
                     for entry in loop(position.value, end, 2):
                         value, line = _pair(pairs, entry)
                         for i, total in enumerate(totals):
-                            total.value = dsl.fma(value, (panel + line * pitch + i * LANES).load(), total.value)
+                            total.value = dsl.settled(
+                                dsl.fma(value, (panel + line * pitch + i * LANES).load(), total.value)
+                            )
                     position.value = end
                     for i, total in enumerate(totals):
                         (cell + i * LANES).store(total.value)
                 with when(is_last):
-                    done = sums + select(left.depth_blocks > 1, first, 0) * WIDTH
-                    job.epilogue.deliver(Block(first_row + first, count, column, columns, task, done, WIDTH))
+                    job.epilogue.deliver(Block(first_row + first, count, column, columns, task, cells, WIDTH))
 
 
 def multiply_sparse(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
@@ -169,8 +179,7 @@ class Scan(NamedTuple):
 @kernel(Scan)
 def scan_rows(job: Scan, task: Value, scratch: Pointer) -> None:
     sums, pairs, end = scratch, scratch + MOST_SCANNED_COLUMNS, Variable(0)
-    for k in loop(job.depth):
-        _append_nonzero(pairs, end, job.a[k], k)
+    _append_nonzero(pairs, end, job.a, job.depth)
     for extra in range(4 * STREAMS):  # zeros times the first row fill the last group, and the one that is fetched
         pairs[end.value + extra] = 0.0
     for column in loop(0, job.part_columns, LINE):

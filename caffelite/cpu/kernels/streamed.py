@@ -53,10 +53,6 @@ class Streamed(NamedTuple):
     epilogue: Epilogue
 
 
-def _block(source: Source, offset: Value, k: Value) -> Source:
-    return source._replace(values=source.values + offset, depth_offsets=source.depth_offsets + k)
-
-
 def _list_lines(addresses: Pointer, count: Variable, block: Source, depth: Value, columns: Value) -> None:
     with dsl.when(block.column_stride.equals(1)):
         steps = dsl.vector_of([dsl.constant(4 * LINE * line) for line in range(4)])
@@ -83,11 +79,11 @@ def multiply_streamed_blocks(job: Streamed, index: Value, scratch: Pointer) -> N
             rows = (task.rows + (LINE - 1)) & -LINE
             dsl.call(
                 job.pack_a,
-                dsl.write_record(Packing(_block(job.a, a_offset + task.row, k), depth, rows, left, block_depth)),
+                dsl.write_record(Packing(job.a.block(a_offset + task.row, k), depth, rows, left, block_depth)),
             )
-            _list_lines(addresses, count, _block(job.a, a_offset + task.row, k + depth), next_depth, rows)
-        dsl.call(job.pack_b, dsl.write_record(Packing(_block(job.b, b_offset, k), depth, task.columns, right, depth)))
-        _list_lines(addresses, count, _block(job.b, b_offset, k + depth), next_depth, task.columns)
+            _list_lines(addresses, count, job.a.block(a_offset + task.row, k + depth), next_depth, rows)
+        dsl.call(job.pack_b, dsl.write_record(Packing(job.b.block(b_offset, k), depth, task.columns, right, depth)))
+        _list_lines(addresses, count, job.b.block(b_offset, k + depth), next_depth, task.columns)
         addresses[count.value] = right.address
         tiles = task.tiles(
             k,
@@ -123,7 +119,8 @@ def multiply_streamed(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes
             min(task_count(product_cycles(groups, rows, depth, columns)), 2 * target.threads), groups * parts
         )
         row_parts = ceil_div(rows, BLOCK_ROWS)
-        width = even_size(columns, min(BLOCK_COLUMNS, max(2 * LINE, ceil_div(columns * row_parts, wanted))), PANEL)
+        widest = BLOCK_COLUMNS * max(1, min(8, 48 // rows))  # few rows wait for memory, which likes long stretches
+        width = even_size(columns, min(widest, max(2 * LINE, ceil_div(columns * row_parts, wanted))), PANEL)
         row_parts = max(row_parts, min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS)))
         block_rows, packs_a = (
             round_up(ceil_div(rows, row_parts), LINE),
@@ -131,7 +128,7 @@ def multiply_streamed(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes
         )
         block_depth = even_size(ceil_div(depth, parts), min(256, BLOCK_FLOATS // (block_rows + width)))
         blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
-        a_start = (block_rows + TILE_ROWS) * blocking.c_pitch
+        a_start = blocking.sums_size(block_rows)
         b_start = a_start + block_rows * block_depth
         job = Streamed(
             a=Source(a.view, a.column_offsets(), 1, 0),

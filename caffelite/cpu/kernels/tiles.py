@@ -22,6 +22,7 @@ from caffelite.cpu.target import LANES, LINE, PANEL, TILE_ROWS, TILE_VECTORS
 
 HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8 or more rows with no waste
 FRACTION_BITS = 16
+DELIVERED_FLOATS = 1024  # narrow rows of tiles wait for each other, to share the cost of a call
 FETCHING_TILES = 4 * PANEL // LINE  # the last rows of tiles fetch the next panels, at a pace that memory can follow
 NO_EPILOGUE = Epilogue(0, 0, 0, 0)
 
@@ -115,33 +116,37 @@ def _tile(job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: 
 def multiply_tiles(job: Tiles, task: Value, scratch: Pointer, listed: bool) -> None:
     count, panels = (job.rows + (TILE_ROWS - 1)) // TILE_ROWS, (job.columns + (PANEL - 1)) // PANEL
     delivers = job.epilogue.function.differs(0)
-    kept_pitch = dsl.select(delivers & job.accumulate.equals(0), 0, job.c_pitch)  # delivered rows can be reused
+    reuses = delivers & job.accumulate.equals(0)  # delivered rows make room for the next
     fetchers = least(count, FETCHING_TILES)
     if listed:
         rate = (job.upcoming.count << FRACTION_BITS) // (count * panels * job.depth)
     else:
         rate = dsl.constant(1 << FRACTION_BITS) // fetchers
     left_share = (job.depth // panels + (LINE - 1)) & -LINE
-    short, taller = divmod(job.rows, count)
+    (short, taller), waiting = divmod(job.rows, count), Variable(0)
     for index in loop(count):
         first = index * short + least(index, taller)
         height = dsl.select(index < taller, short + 1, short)
         rows = [job.a + job.row_offsets[first + least(height - 1, m)] for m in range(TILE_ROWS)]
-        following = [job.a + job.row_offsets[least(first + height + m, job.rows - 1)] for m in range(TILE_ROWS)]
-        c = job.c + first * kept_pitch
+        c = job.c + dsl.select(reuses, waiting.value, first) * job.c_pitch
         for column, columns in spans(job.columns, PANEL):
             panel = column // PANEL
             job.epilogue.prefetch(job.row + first, TILE_ROWS, job.column + column, columns)
-            for k in loop(panel * left_share, least((panel + 1) * left_share, job.depth) * job.upcoming.left, LINE):
-                for row in following:
-                    (row + job.depth_offsets[k]).prefetch()
+            with when((job.upcoming.left > 0) & (first + height + TILE_ROWS <= job.rows)):
+                for k in loop(panel * left_share, least((panel + 1) * left_share, job.depth), LINE):
+                    for m in range(TILE_ROWS):
+                        (job.a + job.row_offsets[first + height + m] + job.depth_offsets[k]).prefetch()
             turn = index * panels + panel if listed else index + fetchers - count
             fetching = _Fetching(listed, turn * job.depth * rate, rate)
             for tall, vectors in itertools.product(HEIGHTS, range(1, TILE_VECTORS + 1)):
                 with when(dsl.most(height, HEIGHTS[-1]).equals(tall) & panel_width(columns).equals(vectors * LANES)):
                     _tile(job, rows[:tall], job.b + column * job.b_depth, c + column, vectors, fetching)
-        with when(delivers):
-            job.epilogue.deliver(Block(job.row + first, height, job.column, job.columns, job.slot, c, job.c_pitch))
+        ready = waiting.value + height
+        is_due = (ready * job.c_pitch >= DELIVERED_FLOATS) | (first + height).equals(job.rows)
+        with when(delivers & is_due):
+            row, sums = job.row + first - waiting.value, c + -waiting.value * job.c_pitch
+            job.epilogue.deliver(Block(row, ready, job.column, job.columns, job.slot, sums, job.c_pitch))
+        waiting.value = dsl.select(is_due, 0, ready)
 
 
 class Source(NamedTuple):
@@ -151,6 +156,9 @@ class Source(NamedTuple):
     depth_offsets: Ints
     column_stride: Int
     depth_is_contiguous: Int
+
+    def block(self, offset: Value, k: Value) -> Source:
+        return self._replace(values=self.values + offset, depth_offsets=self.depth_offsets + k)
 
 
 class Packing(NamedTuple):
