@@ -20,7 +20,7 @@ from caffelite.cli.train import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", default="caffelite-demo", help="where to write (default: %(default)s)")
+    parser.add_argument("folder", nargs="?", default="caffelite-demo", help="where to write (default: caffelite-demo)")
     add_force(parser)
 
 
