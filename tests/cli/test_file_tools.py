@@ -25,8 +25,7 @@ def parse(text):
 
 
 @pytest.fixture(autouse=True)
-def old_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def old_files(in_empty_folder):
     Path("net").write_text(OLD_NET)
     Path("weights").write_bytes(parse(OLD_NET).SerializeToString())
     Path("solver").write_text("solver_type: ADAGRAD\nbase_lr: 0.1\n")

@@ -20,8 +20,7 @@ NET = [
 ]
 
 
-def test_the_tools_in_a_row(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_tools_in_a_row(tmp_path, capsys):
     rng = np.random.default_rng(0)
     for index in range(12):
         Image.fromarray(np.uint8(rng.integers(100, size=(20, 16 + index, 3)) + index % 2 * 150)).save(f"{index}.jpg")

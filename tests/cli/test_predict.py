@@ -14,8 +14,7 @@ COLOURS = {"red": (200, 20, 0), "green": (0, 200, 20), "blue": (20, 0, 200)}
 
 
 @pytest.fixture(autouse=True)
-def pictures(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def pictures(in_empty_folder):
     for name, colour in COLOURS.items():
         Image.new("RGB", (100, 60), colour).save(f"{name}.png")
 

@@ -16,11 +16,6 @@ from caffelite.formats.weights import read_weights
 from caffelite.solvers import Solver
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def snapshot_iterations():
     return sorted(int(path.stem.rpartition("_")[2]) for path in Path("saved").glob("*.solverstate"))
 

@@ -34,8 +34,7 @@ QUICK = {"batch_size": 12, "mean": 100, "scale": 0.01}
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def workplace(tmp_path, in_empty_folder):
     generator = np.random.default_rng(0)
     for index, name in enumerate(CLASSES):
         (tmp_path / "data" / name).mkdir(parents=True)
@@ -134,6 +133,14 @@ def test_a_train_prototxt_needs_no_data_and_the_written_solver_agrees(tmp_path):
     solver.step(2)
     solver.net.save("further.caffemodel")
     assert unchanged("further.caffemodel") == ["c1", "bn", "scale", "c2"]
+
+
+def test_the_written_solver_feeds_rgb_to_a_net_that_takes_it():
+    options = QUICK | {"rgb": True, "mean": [60, 100, 140]}
+    result = caffelite.finetune("dense.prototxt", "old.caffemodel", "data", epochs=1, lr=1e-4, **options)
+    net = Net("finetuned/train_val.prototxt", caffelite.TEST, weights=result.weights)
+    losses = [float(net.forward()["loss"]) for _ in range(6)]
+    assert np.mean(losses) == pytest.approx(result.history[-1].validation_loss, rel=1e-4)
 
 
 def test_the_split_takes_a_share_of_each_class():

@@ -32,8 +32,7 @@ SOLVER = 'net: "net.prototxt" base_lr: 0.1 lr_policy: "fixed" max_iter: 40 test_
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def workplace(tmp_path, in_empty_folder):
     labels = np.arange(64) % 4
     images = np.random.default_rng(0).integers(0, 60, (64, 1, 4, 4), np.uint8)
     images[np.arange(64), 0, labels] += 190

@@ -16,12 +16,13 @@ TOLERANCE = 1e-4  # of the largest expected magnitude, or of 0.1 where that is l
 
 
 @pytest.fixture
-def replay(tmp_path, monkeypatch):
+def replay(tmp_path):
     def run(name):
         case = CASES[name]
+        if "leveldb" in str(case):
+            pytest.importorskip("plyvel")
         if "files/" in str(case):
             shutil.copytree(HERE.parent / "files", tmp_path / "files")
-        monkeypatch.chdir(tmp_path)
         got = getattr(scenarios, case["scenario"])(caffelite, case, np.random.RandomState(zlib.crc32(name.encode())))
         with np.load(HERE / "recorded" / f"{name}.npz") as recording:
             return got, dict(recording)
