@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from caffelite.cli.flags import Parser, is_flag
+from caffelite.cli.flags import Parser, is_flag, with_flag_files
 from caffelite.errors import CaffeError, suggestion
 from caffelite.version import VERSION
 
@@ -56,7 +56,8 @@ def overview() -> str:
     lines += [
         "",
         "Flags take Caffe's spellings: -solver x, --solver=x, --noshuffle. Every command",
-        "takes --help, --minloglevel (1 hides information, 2 warnings too) and --log_dir.",
+        "takes --help, --minloglevel (1 hides information, 2 warnings too), --log_dir",
+        "and --flagfile (a file with one --flag=value on each line).",
         "",
         "Example:",
         "  caffelite train --solver lenet_solver.prototxt",
@@ -89,7 +90,7 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
 def _dispatch(words: list[str]) -> None:
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
-    command, words = _split_command(words)
+    command, words = _split_command(with_flag_files(words))
     flags = {word.lstrip("-") for word in words if is_flag(word)}
     if command is not None:
         from caffelite.cli.glog import logging_as_asked

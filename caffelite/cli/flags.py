@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any, NoReturn
 
-from caffelite.errors import CaffeError, suggestion
+from caffelite.errors import CaffeError, require, suggestion
 
 TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
@@ -20,6 +20,36 @@ IDLE_GLOG_VALUES = ("stderrthreshold", "v", "vmodule", "logbuflevel", "logbufsec
 
 def is_flag(word: str) -> bool:
     return re.match(r"--?[A-Za-z]", word) is not None
+
+
+def with_flag_files(words: list[str], reading: tuple[str, ...] = ()) -> list[str]:
+    """The line with each `--flagfile=a,b` replaced by the flags in those files, which have one on each line."""
+    expanded: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if word == "--":
+            return [*expanded, word, *remaining]
+        if not (is_flag(flag) and _key(flag) == "flagfile"):
+            expanded.append(word)
+            continue
+        for path in (value if equals else next(remaining, "")).split(","):
+            require(path, f"{flag} needs a file name")
+            require(os.path.realpath(path) not in reading, f"the flag file {path} includes itself")
+            expanded += with_flag_files(_read_flags(path), (*reading, os.path.realpath(path)))
+    return expanded
+
+
+def _read_flags(path: str) -> list[str]:
+    from caffelite.formats.text import iter_lines
+
+    flags = []
+    for number, line in iter_lines(path):
+        flag = line.strip()
+        if flag and not flag.startswith("#"):
+            require(re.match(r"--?[A-Za-z][\w-]*(=|$)", flag), f"{path}:{number}: write one --flag=value on each line")
+            flags.append(flag)
+    return flags
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

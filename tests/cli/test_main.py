@@ -128,3 +128,19 @@ def test_a_closed_pipe_ends_quietly(package):
     result = subprocess.run([sys.executable, "-m", package], stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_flag_files_stand_where_they_are_named(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text("# settings\r\n\r\n  --stage=two words\r\n-scale=3\r\n--flagfile=b", "utf-16")
+    (tmp_path / "b").write_text("--shuffle\n--resize_width=4\n")
+    assert cli.main(["--scale=2", "-flagfile", "a", "train", "--resize_width=5"]) == 0
+    assert command.args == DEFAULTS | {"stage": "two words", "scale": 3, "shuffle": True, "resize_width": 5}
+
+
+@pytest.mark.parametrize(("text", "words"), [("--flagfile=./a", "includes itself"), ("\n--scale 2", "a:2: write one")])
+def test_bad_flag_files(command, tmp_path, monkeypatch, capsys, text, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text(text)
+    assert cli.main(["train", "--flagfile=a"]) == 1
+    assert words in capsys.readouterr().err
