@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -260,6 +260,10 @@ class Net:
             values.append(leading(self.forward(blobs, None, None, **batch), count))
             gradients.append(leading(self.backward(diffs, None, None, **output_diffs), count))
         return joined(values), joined(gradients)
+
+    def _batch(self, blobs: Mapping[str, ArrayLike]) -> Iterator[dict[str, Array]]:
+        """The samples in batches of the net's size, the last one padded with zeros."""
+        return (batch for batch, _ in batches(blobs, self._batch_size(blobs)))
 
     def _batch_size(self, arrays: Mapping[str, ArrayLike]) -> int:
         require(arrays, "give at least one array, named after its blob")
