@@ -159,8 +159,7 @@ def finetune(
     _write_lines(output / LABELS, folder.classes)
     for phase, name in LISTS.items():
         _write_lines(output / name, [f"{folder.paths[row].absolute()} {folder.labels[row]}" for row in rows[phase]])
-    if not rgb:  # Caffe's data layers give only BGR
-        _write_training_files(output, net, layers, settings, preprocessing, batch_size, len(rows[TEST]), mirror)
+    _write_training_files(output, net, layers, settings, preprocessing, batch_size, len(rows[TEST]), mirror)
     return Finetuned(output / DEPLOY, output / WEIGHTS, output / LABELS, preprocessing, history)
 
 
@@ -216,6 +215,14 @@ def _write_lines(path: Path, lines: Sequence[str]) -> None:
         temporary.write_bytes(b"".join(os.fsencode(line) + b"\n" for line in lines))
 
 
+def _reversed_channels(bottom: str, top: str, others: Layers) -> Layers:
+    planes = [unused_name(colour, others) for colour in ("blue", "green", "red")]
+    return [
+        LayerParameter(name=unused_name("planes", others), type="Slice", bottom=[bottom], top=planes),
+        LayerParameter(name=unused_name("rgb", others), type="Concat", bottom=planes[::-1], top=[top]),
+    ]
+
+
 def _write_training_files(
     output: Path,
     net: Adaptation,
@@ -228,12 +235,16 @@ def _write_training_files(
 ) -> None:
     """A net and a solver with which Caffe goes on training. ImageData stretches images, and takes a mean by channel."""
     channels, height, width = net.shape
-    sources = []
+    sources, image = [], net.image
+    if swapped := preprocessing.rgb and channels == 3:  # ImageData gives only BGR
+        image = unused_name("bgr", layers)
+        layers = [*_reversed_channels(image, net.image, layers), *layers]
+    mean = preprocessing.mean_for(net.shape).mean((1, 2))[:: -1 if swapped else 1]
     for phase in (TRAIN, TEST) if held_out else (TRAIN,):
-        source = LayerParameter(name=unused_name("images", layers), type="ImageData", top=[net.image, net.label])
+        source = LayerParameter(name=unused_name("images", layers), type="ImageData", top=[image, net.label])
         source.include.add(phase=phase)
         source.transform_param.scale, source.transform_param.mirror = preprocessing.scale, mirror and phase == TRAIN
-        source.transform_param.mean_value.extend(preprocessing.mean_for(net.shape).mean((1, 2)).tolist())
+        source.transform_param.mean_value.extend(mean.tolist())
         listed = source.image_data_param
         listed.source, listed.shuffle, listed.is_color = str(output / LISTS[phase]), phase == TRAIN, channels == 3
         listed.new_height, listed.new_width, listed.batch_size = height, width, batch_size if phase == TRAIN else 1
