@@ -27,7 +27,7 @@ DIGITS, PHOTOS = random_images(6, (1, 28, 28)), random_images(6, (3, 32, 32))
 
 
 @pytest.fixture(autouse=True)
-def archives(in_scratch_folder):
+def archives(in_empty_folder):
     """Five training images and one test image of each data set, labelled with their numbers."""
     Path("archives").mkdir()
     for prefix, part in (("train", slice(5)), ("t10k", slice(5, 6))):

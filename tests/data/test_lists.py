@@ -9,7 +9,7 @@ CLEAN = "a.png 0\nb  c é.png 12\n"
 
 
 @pytest.fixture(autouse=True)
-def images(in_scratch_folder):
+def images(in_empty_folder):
     Path("root").mkdir()
     for name in ("a.png", "b  c é.png"):
         Path("root", name).touch()

@@ -30,7 +30,7 @@ SOURCES = {
 
 
 @pytest.fixture(params=SOURCES)
-def make(request, in_scratch_folder, monkeypatch):
+def make(request, in_empty_folder, monkeypatch):
     images = random_images(12)
     if request.param in ("lmdb", "leveldb"):
         write_images(request.param, images[:7], np.arange(7), request.param)
