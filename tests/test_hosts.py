@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from net_support import build, conv, layer, noise, source
+
+import caffelite
 
 SCRIPT = """
 import caffe
@@ -23,13 +27,18 @@ def wide_net():
     return build(source("x", 4, 16, 24, 24), conv("x", "y", 16, 3), layer("ReLU", "y", "y", name="relu"))
 
 
-def start(**environment):
+def start(folder=None, **environment):
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("CAFFELITE_C", "XDG_", "GLOG"))
     }
     settings = inherited | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT], env=settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [sys.executable, "-c", SCRIPT],
+        cwd=folder,
+        env=settings,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -84,6 +93,17 @@ def test_a_cold_cache_filled_twice_at_once_and_then_damaged(tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="HOME does not place the cache here")
-def test_no_home_and_nowhere_to_write(tmp_path):
+def test_a_read_only_install_with_no_home(tmp_path):
+    for name in ("caffe", "caffelite"):
+        package = Path(caffelite.__file__).parent.with_name(name)
+        shutil.copytree(package, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "file").touch()  # no folder can be made under a file, even by root
-    assert compiled(start(HOME=tmp_path / "file" / "home", PYTHONDONTWRITEBYTECODE=1))
+    installed = {path: path.stat().st_mode for path in (tmp_path, *tmp_path.rglob("*"))}
+    for path, mode in installed.items():
+        path.chmod(mode & ~0o222)
+    try:
+        assert compiled(start(tmp_path, HOME=tmp_path / "file" / "home", PYTHONDONTWRITEBYTECODE=1))
+        assert {tmp_path, *tmp_path.rglob("*")} == set(installed)  # root could have written here all the same
+    finally:
+        for path, mode in installed.items():
+            path.chmod(mode)

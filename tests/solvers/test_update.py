@@ -243,3 +243,17 @@ def test_max_abs_caps_each_weight(settings):
 def test_meaningless_limit_is_refused(spec):
     with pytest.raises(CaffeError, match=r'layer "hidden": max_'):
         make_solver("", two_layers(spec))
+
+
+@pytest.mark.parametrize("observable", [True, False])
+def test_a_parameter_layer_accumulates_over_iter_size(observable):
+    offset = """
+    layer { name: "offset" type: "Parameter" top: "offset" parameter_param { shape { dim: 5 dim: 3 } } }
+    layer { name: "out" type: "Eltwise" bottom: "hidden" bottom: "offset" top: "out" }
+    """
+    net = INPUTS + dense("hidden", "data", 3) + offset + LOSS
+    once, thrice = (make_solver(f"iter_size: {count}", net, observable=observable) for count in (1, 3))
+    once.step(2)
+    thrice.step(2)
+    assert weights_of(once.net)[-1].all()
+    assert_allclose(weights_of(thrice.net)[-1], weights_of(once.net)[-1], rtol=1e-5)
