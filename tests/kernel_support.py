@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import HealthCheck, settings
 
+from caffelite.blob import SLACK
 from caffelite.cpu import Arena, Plan, Program, Tensor
 
 seeded = settings(
@@ -25,6 +26,7 @@ def run(record, *arrays):
     program.run()
     arena.memory.fill(np.nan)
     program.run()
+    assert np.isnan(arena.memory[program._arena_size - SLACK :]).all(), "a kernel wrote past its scratch memory"
     values = [tensor.array().copy() for tensor in tensors]
     return values[0] if isinstance(results, Tensor) else values
 

@@ -12,7 +12,8 @@ from caffelite.cpu.kernels.pointwise import prepare_copies
 from caffelite.cpu.kernels.streamed import multiply_streamed_blocks
 from caffelite.cpu.kernels.tiles import multiply_tiles, pack_panels
 from caffelite.cpu.kernels.toom_cook import Scheme
-from caffelite.cpu.kernels.winograd import SCHEMES, Grid, convolve_tiles, correlate_tiles, transform_weights
+from caffelite.cpu.kernels.winograd import SCHEMES, Grid, convolve_tiles, transform_weights
+from caffelite.cpu.kernels.winograd_gradient import correlate_tiles
 from caffelite.cpu.target import LANES, PANEL, ceil_div
 from caffelite.cpu.window import Window
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from caffelite.blob import Shape
 from caffelite.cpu.algorithms import Work, best_scheme, phase_kernel, prepare_alternatives
-from caffelite.cpu.kernels import depthwise, winograd
+from caffelite.cpu.kernels import depthwise, winograd, winograd_gradient
 from caffelite.cpu.kernels.gemm import multiply
 from caffelite.cpu.kernels.matrices import Matrices
 from caffelite.cpu.kernels.streamed import fills_threads, multiply_streamed, partial_products
@@ -182,7 +182,7 @@ def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: i
     prepare_alternatives(window, weight_gradient=True)
     if scheme := _scheme(window, dy.shape, groups, channels, 2):
         x, pad = _image_phases(plan, x, window, dy.shape[2:])
-        by_phase = winograd.weight_gradient(plan, x, dy, groups, pad, scheme)
+        by_phase = winograd_gradient.weight_gradient(plan, x, dy, groups, pad, scheme)
         if window.stride == (1, 1):
             return by_phase
         return plan.contiguous(fold(plan, by_phase, _phase_window(window), window.kernel))

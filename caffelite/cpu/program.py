@@ -15,7 +15,7 @@ from caffelite.blob import SLACK, Array, aligned_zeros
 from caffelite.cpu import target
 from caffelite.cpu.functions import NOWHERE
 from caffelite.cpu.fusion import fuse
-from caffelite.cpu.kernels.pointwise import Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.ops import Call, Group, Host, Op, Statement
 from caffelite.cpu.tensor import Buffer, Tensor
 from caffelite.cpu.threads import Runner, Step

@@ -7,7 +7,7 @@ from kernel_support import assert_close, convolution_reference, normal, run, see
 from caffelite import cpu
 from caffelite.blob import Blob
 from caffelite.cpu import Arena, Parameters, Plan, Program, Tensor, Window, target
-from caffelite.cpu.kernels import winograd
+from caffelite.cpu.kernels import winograd, winograd_gradient
 
 
 @pytest.fixture(autouse=True, params=[1, 5])
@@ -97,7 +97,7 @@ def test_each_winograd_scheme(scheme, counts, size, pad):
 
     def record(plan, x, w, dy):
         y = winograd.convolve(plan, x, w.reshaped((groups, w.shape[0] // groups, *w.shape[1:])), pad, dy.shape, scheme)
-        return y, plan.full((), 0), winograd.weight_gradient(plan, x, dy, groups, pad, scheme)
+        return y, plan.full((), 0), winograd_gradient.weight_gradient(plan, x, dy, groups, pad, scheme)
 
     check_convolution(*counts, size, Window((scheme.kernel,) * 2, (1, 1), pad, (1, 1)), record, tolerance=5e-5)
 

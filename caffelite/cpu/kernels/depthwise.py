@@ -13,8 +13,9 @@ from caffelite.blob import Shape
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Pointer, Value, Variable, loop, select
 from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.cpu.kernels.image import Image
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Pointer, Value, Variable, least, loop, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import LANES, LINE, ceil_div, task_count

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from caffelite.blob import Shape
 from caffelite.cpu import dsl, target
+from caffelite.cpu.balance import balanced
 from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, least, select, spans
 from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.epilogue import Epilogue
 from caffelite.cpu.kernels.matrices import Matrices
-from caffelite.cpu.kernels.pointwise import Epilogue, Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tiles, Upcoming, multiply_tiles, pack_panels
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
@@ -170,17 +172,20 @@ def multiply(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, 
 
     def lower(outlet: Outlet) -> list[Call]:
         part_depth = ceil_div(depth, parts)
-        wanted = ceil_div(task_count(product_cycles(groups, rows, depth, columns)), groups * parts)
+        tasks = task_count(product_cycles(groups, rows, depth, columns))
+        wanted = ceil_div(tasks, groups * parts)
         width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
         most_row_parts = max(1, rows // LEAST_ROWS)
         if most_row_parts * ceil_div(columns, width) < wanted:
             width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
         block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
         row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
-        kept_rows = 0
         if block_depth < part_depth:
             row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
-            kept_rows = ceil_div(rows, row_parts)
+        cut = (row_parts, ceil_div(columns, width))
+        row_parts, column_parts = balanced(cut, (rows, columns), groups * parts, min(tasks, target.threads))
+        width = round_up(ceil_div(columns, column_parts), PANEL)
+        kept_rows = ceil_div(rows, row_parts) if block_depth < part_depth else 0
         blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
         left = a.view, a.view.strides[0], a.row_offsets(), a.column_offsets()
         fetches_left = int(a.view.stride_over([a.view.ndim - 1]) == 1 and a.view.shape[-1] >= LINE)  # in whole lines

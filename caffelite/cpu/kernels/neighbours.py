@@ -7,7 +7,9 @@ from typing import NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Pointer, Value, Variable, loop, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.pointwise import STRIP, Block, Epilogue, Outlet
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
+from caffelite.cpu.kernels.outlet import Outlet
+from caffelite.cpu.kernels.pointwise import STRIP
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import LANES, ceil_div, round_up, task_count

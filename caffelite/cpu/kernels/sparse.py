@@ -11,8 +11,9 @@ from typing import NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import F32, I32, I64, Floats, Int, Pointer, Value, Variable, least, loop, select, spans, when
 from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.cpu.kernels.matrices import Matrices
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan

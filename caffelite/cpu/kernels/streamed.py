@@ -12,9 +12,10 @@ from caffelite.blob import Shape
 from caffelite.cpu import dsl, target
 from caffelite.cpu.dsl import Int, Ints, Pointer, Value, Variable, least, loop, select, spans
 from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.epilogue import Epilogue
 from caffelite.cpu.kernels.gemm import Blocking, depth_parts, product_cycles
 from caffelite.cpu.kernels.matrices import Matrices, offsets
-from caffelite.cpu.kernels.pointwise import Epilogue, Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.kernels.tiles import Packing, Source, Upcoming, multiply_tiles, pack_panels
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, spans, when
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.pointwise import Block, Epilogue
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.cpu.target import LANES, LINE, PANEL, TILE_ROWS, TILE_VECTORS
 
 HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8 or more rows with no waste

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop
 from caffelite.cpu.jit import kernel
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.cpu.kernels.matrices import offsets
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
 from caffelite.cpu.target import (

@@ -17,7 +17,8 @@ from caffelite.blob import Shape
 from caffelite.cpu import dsl
 from caffelite.cpu.dsl import F32, I32, Floats, Int, Ints, Pointer, Value, Variable, loop, select, spans
 from caffelite.cpu.jit import kernel
-from caffelite.cpu.kernels.pointwise import Block, Epilogue, Outlet
+from caffelite.cpu.kernels.epilogue import Block, Epilogue
+from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.kernels.transposition import add_transposed
 from caffelite.cpu.ops import Call
 from caffelite.cpu.plan import Plan
