@@ -12,6 +12,7 @@ from solver_cases import FILLER, LOSS, dense, weights_of
 
 import caffelite
 from caffelite.data.writer import write_images
+from caffelite.solvers.mpi.world import join_world
 
 BATCH, RECORDS = 8, 37  # of all ranks together
 CROP = "transform_param { mirror: true crop_size: 6 scale: 0.004 } "
@@ -188,7 +189,10 @@ class Mishap(caffelite.Layer):
         bottom[0].diff[...] = top[0].diff
         self.passes += 1
         mishap = os.environ.get("MISHAP")
-        if mishap and self.passes == 5 and caffelite.solver_rank() == caffelite.solver_count() - 1:
+        if not mishap or self.passes != 5:
+            return
+        join_world().mpi.COMM_WORLD.Barrier()  # until rank 0 has written the snapshot of iteration 4
+        if caffelite.solver_rank() == caffelite.solver_count() - 1:
             if mishap.startswith("SIG"):
                 os.kill(os.getpid(), signal.Signals[mishap])
             else:
