@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
 from caffelite import runtime
+
+if TYPE_CHECKING:
+    from caffelite.net import Net
 
 
 def comma_list(text: str) -> list[str]:
@@ -49,3 +53,17 @@ def add_input_flag(parser: argparse.ArgumentParser) -> None:
         metavar="BLOB=N,C,H,W",
         help="the shape of an input; repeat it for several",
     )
+
+
+def add_deploy_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="the deploy prototxt")
+    parser.add_argument("--weights", required=True, help="the caffemodel")
+    add_input_flag(parser)
+    add_net_flags(parser)
+
+
+def deployed_net(args: argparse.Namespace) -> Net:
+    from caffelite.net import Net
+    from caffelite.proto.caffe_pb2 import TEST
+
+    return Net(args.model, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
 from caffelite.cli.image_flags import add_image_flags, preprocessing_from
-from caffelite.cli.net_flags import add_input_flag, add_net_flags, note_device
+from caffelite.cli.net_flags import add_deploy_flags, deployed_net, note_device
 from caffelite.errors import require
 from caffelite.progress import track
 
@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", metavar="IMAGE", nargs="+")
-    parser.add_argument("--model", required=True, help="the deploy prototxt")
-    parser.add_argument("--weights", required=True, help="the caffemodel")
+    add_deploy_flags(parser)
     parser.add_argument("--labels", help="a text file with one class on each line")
     parser.add_argument("--top", type=int, default=5, help="classes to show for each image (default: 5)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -38,20 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", type=float, default=0.5, help="the least score of a box (default: 0.5)")
     parser.add_argument("--output", type=Path, help="draw the boxes to this image file, or into this folder")
     add_force(parser)
-    add_input_flag(parser)
-    add_net_flags(parser)
     add_image_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from caffelite.boxes import draw_boxes
-    from caffelite.net import Net
     from caffelite.prediction import detects, predict, read_labels
-    from caffelite.proto.caffe_pb2 import TEST
 
     note_device(args)
     with warnings_only(args):
-        net = Net(args.model, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)
+        net = deployed_net(args)
         require(not args.output or detects(net, args.blob), "--output draws boxes, and this net has no DetectionOutput")
         outputs = _output_paths(args.images, args.output, args.force) if args.output else None
         results = predict(

@@ -12,34 +12,29 @@ from pathlib import Path
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
 from caffelite.cli.image_flags import add_image_flags, preprocessing_from
-from caffelite.cli.net_flags import add_input_flag, add_net_flags, comma_list, note_device
+from caffelite.cli.net_flags import add_deploy_flags, comma_list, deployed_net, note_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", metavar="IMAGE", nargs="+", type=Path, help="files, or folders to search")
-    parser.add_argument("--model", required=True, help="the deploy prototxt")
-    parser.add_argument("--weights", required=True, help="the caffemodel")
+    add_deploy_flags(parser)
     parser.add_argument("--output", default="visualization", help="the report's folder (default: %(default)s)")
     parser.add_argument("--layers", type=comma_list, help="names, separated by commas (default: up to 5 convolutions)")
     parser.add_argument("--channels", type=int, default=48, help="how many of each layer, or 0 for all (default: 48)")
     parser.add_argument("--method", choices=["deconvnet", "guided", "gradient"], default="deconvnet")
     parser.add_argument("--batch_size", type=int, default=16, help="images in one pass (default: 16)")
     add_force(parser)
-    add_input_flag(parser)
-    add_net_flags(parser)
     add_image_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from caffelite.methods.visualize import visualize
-    from caffelite.net import Net
-    from caffelite.proto.caffe_pb2 import TEST
 
     note_device(args)
     images = [image for path in args.images for image in _images_at(path)]
     options = {name: getattr(args, name) for name in ("layers", "channels", "method", "batch_size", "force")}
     with warnings_only(args):
-        net = Net(args.model, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)
+        net = deployed_net(args)
         print(f"Wrote {visualize(net, images, args.output, preprocessing_from(args), **options)}")
 
 
