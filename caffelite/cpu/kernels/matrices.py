@@ -12,10 +12,16 @@ from caffelite.blob import Array, Shape
 from caffelite.cpu.kernels.tiles import Source
 from caffelite.cpu.tensor import Tensor
 
+MOST_SHARED_OFFSETS = 1 << 16  # a larger table lives only as long as its program
 
-@lru_cache(maxsize=128)
+
 def offsets(sizes: Shape, strides: Shape) -> Array:
     """The offset of each element of a strided view, in order."""
+    return (_table if math.prod(sizes) <= MOST_SHARED_OFFSETS else _table.__wrapped__)(sizes, strides)
+
+
+@lru_cache(maxsize=64)
+def _table(sizes: Shape, strides: Shape) -> Array:
     table = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides):
         table = (table[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
