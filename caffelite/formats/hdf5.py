@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.blobs import as_float32, check_shape
 from caffelite.formats.kinds import Kind, wrong_kind
 from caffelite.formats.text import PathLike
-from caffelite.formats.wire import Array, source_name
+from caffelite.formats.wire import source_name
 
 MAX_COMPRESSION = 1100  # deflate cannot do better, so a dataset that claims more is not really in the file
 
