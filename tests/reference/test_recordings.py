@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import scenarios
+from reference import layer_cases, net_cases, scenarios  # noqa: F401 (the first two fill CASES)
 from reference.cases import CASES
 
 import caffelite
