@@ -91,6 +91,15 @@ class Mirror:
         self.touch()
         return self.read(shape)
 
+    def assign(self, values: Array, is_spare: bool) -> None:
+        """Take new values. Spare ones, from `aligned_zeros` and of no further use to the caller, may not be copied."""
+        self.touch()
+        self.pending = None
+        if is_spare and self.memory is None and values.size == self.capacity:
+            self.memory = values.reshape(-1)
+        else:
+            self.read(values.shape)[...] = values
+
     def touch(self) -> None:
         """Announce a change, before making it."""
         if self.dependents:

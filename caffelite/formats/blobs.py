@@ -11,14 +11,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
 
+from caffelite.blob import MAX_AXES, MAX_COUNT, Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.kinds import Kind
+from caffelite.formats.skim import Blocks
 from caffelite.formats.text import PathLike
-from caffelite.formats.wire import Array, Piece, nested, piece_bytes, read_slim, slim_message, write_pieces
+from caffelite.formats.wire import Piece, nested, piece_bytes, read_slim, slim_message, write_pieces
 from caffelite.proto.caffe_pb2 import BlobProto
-
-MAX_AXES = 32
-MAX_COUNT = 2**31 - 1
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _RAW_TYPES = {BlobProto.DOUBLE: "<f8", BlobProto.FLOAT: "<f4", BlobProto.FLOAT16: "<f2"}
@@ -30,6 +29,7 @@ class StoredBlob:
 
     values: Array
     legacy: bool
+    is_aligned: bool = False  # whether the values have memory of their own, from `aligned_zeros`
 
     def fits(self, shape: Iterable[int]) -> bool:
         wanted = tuple(shape)
@@ -79,12 +79,16 @@ def as_float32(values: Array) -> Array:
         return values.astype(np.float32, copy=False)
 
 
-def stored_blob(slim: Any) -> StoredBlob:
-    """The values of a slim BlobProto."""
+def stored_blob(slim: Any, blocks: Blocks | None = None) -> StoredBlob:
+    """The values of a slim BlobProto, which may be among the blocks that were lifted out of its file."""
     legacy = any(map(slim.HasField, _LEGACY_AXES))
     shape = tuple(getattr(slim, axis) for axis in _LEGACY_AXES) if legacy else tuple(slim.shape.dim)
     check_shape(shape)
     count = math.prod(shape)
+    if blocks:
+        if len(slim.data) == 1 and (block := blocks.get(slim.data[0])) is not None and block.size == count:
+            return StoredBlob(block.reshape(shape), legacy, is_aligned=True)
+        slim.data[:] = [bytes(blocks[part].data) if part in blocks else part for part in slim.data]
     values = _values(slim)
     if values.size != count:
         values = _values(_repacked(slim))

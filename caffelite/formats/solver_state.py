@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caffelite.blob import Array
 from caffelite.errors import located, require
 from caffelite.formats import hdf5 as hdf5_files
 from caffelite.formats.blobs import blob_pieces, stored_blob
 from caffelite.formats.kinds import Kind
+from caffelite.formats.skim import Blocks
 from caffelite.formats.text import PathLike
-from caffelite.formats.wire import Array, Piece, encoded_size, is_hdf5, nested, read_slim, write_pieces
+from caffelite.formats.wire import Piece, encoded_size, is_hdf5, nested, read_slim, write_pieces
 from caffelite.proto.caffe_pb2 import SolverState
 
 
@@ -61,9 +63,10 @@ def _pieces(snapshot: SolverSnapshot) -> list[Piece]:
 
 
 def _read_binary(path: PathLike) -> SolverSnapshot:
-    state = read_slim(path, "SolverState", Kind.STATE, evidence=("history", "current_step"))
+    blocks: Blocks = {}
+    state = read_slim(path, "SolverState", Kind.STATE, evidence=("history", "current_step"), blocks=blocks)
     with located(str(path)):
-        history = [stored_blob(blob).values for blob in state.history]
+        history = [stored_blob(blob, blocks).values for blob in state.history]
     resume_state = state.resume_state if state.HasField("resume_state") else None
     return SolverSnapshot(state.iter, os.fsdecode(state.learned_net), state.current_step, history, resume_state)
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from caffelite.blob import Array
 from caffelite.errors import located
 from caffelite.formats import hdf5
 from caffelite.formats.blobs import StoredBlob, blob_pieces, stored_blob
 from caffelite.formats.kinds import Kind
+from caffelite.formats.skim import Blocks
 from caffelite.formats.text import PathLike
 from caffelite.formats.wire import (
     MAX_MESSAGE_BYTES,
-    Array,
     Piece,
     encoded_size,
     is_hdf5,
@@ -51,12 +52,13 @@ def read_weights(source: PathLike | bytes) -> list[StoredLayer]:
     """Every layer of the file, in order, also those that have no blobs or repeat a name."""
     if is_hdf5(source):
         return _read_hdf5(source)
-    net = read_slim(source, "NetParameter", Kind.WEIGHTS, evidence=("layer", "layers"))
+    blocks: Blocks = {}
+    net = read_slim(source, "NetParameter", Kind.WEIGHTS, evidence=("layer", "layers"), blocks=blocks)
     layers = []
     for layer in (*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)):
         name = layer.name.decode(errors="replace")
         with located(f'{source_name(source)}: layer "{name}"'):
-            layers.append(StoredLayer(name, [stored_blob(blob) for blob in layer.blobs]))
+            layers.append(StoredLayer(name, [stored_blob(blob, blocks) for blob in layer.blobs]))
     return layers
 
 

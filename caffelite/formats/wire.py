@@ -6,27 +6,29 @@ leave out every field whose number a fork may have reused. Writing streams each 
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError, Message
-from numpy.typing import NDArray
 
+from caffelite.blob import Array
 from caffelite.errors import CaffeError
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.kinds import HDF5_SIGNATURE, HEAD_BYTES, Kind, identify, wrong_kind
+from caffelite.formats.skim import LENGTH_DELIMITED, Blocks, skim, varint
 from caffelite.formats.text import PathLike, open_input
 from caffelite.proto import caffe_pb2
 
-Array = NDArray[Any]
 Piece = bytes | Array  # an array stands for its values as little-endian float32
 
 MAX_MESSAGE_BYTES = 2**31 - 1
-_LENGTH_DELIMITED = 2
+WRITE_BYTES = 2**23
 
 _SLIM_FIELDS = {
     "BlobShape": "dim",
@@ -58,8 +60,12 @@ def _slim_pool() -> descriptor_pool.DescriptorPool:
 _POOL = _slim_pool()
 
 
+def _slim_type(name: str) -> Any:
+    return _POOL.FindMessageTypeByName(f"caffe.{name}")
+
+
 def slim_message(name: str, data: bytes) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"caffe.{name}")).FromString(data)
+    return message_factory.GetMessageClass(_slim_type(name)).FromString(data)
 
 
 def is_hdf5(source: PathLike | bytes) -> bool:
@@ -75,10 +81,17 @@ def source_name(source: PathLike | bytes) -> str:
     return "the buffer" if isinstance(source, bytes) else str(source)
 
 
-def read_slim(source: PathLike | bytes, name: str, expected: Kind, evidence: Iterable[str]) -> Any:
-    """Parse a file as the slim twin of the named message, in which one of the `evidence` fields must be set."""
-    data = source if isinstance(source, bytes) else _read_bytes(source)
-    found = identify(data[:HEAD_BYTES])
+def read_slim(
+    source: PathLike | bytes, name: str, expected: Kind, evidence: Iterable[str], blocks: Blocks | None = None
+) -> Any:
+    """Parse a file as the slim twin of the named message, in which one of the `evidence` fields must be set.
+
+    If `blocks` is given, large blobs' values go there instead of into the message.
+    """
+    with _seekable(source) as (file, size):
+        found = identify(file.read(HEAD_BYTES))
+        file.seek(0)
+        data = file.read(size) if blocks is None else skim(file, size, _slim_type(name), blocks)
     try:
         message = slim_message(name, data)
     except DecodeError:
@@ -90,12 +103,19 @@ def read_slim(source: PathLike | bytes, name: str, expected: Kind, evidence: Ite
     return message
 
 
-def _read_bytes(path: PathLike) -> bytes:
-    with open_input(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size > MAX_MESSAGE_BYTES:
-            raise CaffeError(f"{path} has {size:,} bytes; Caffe's binary format holds under 2 GiB")
-        return file.read(size if os.path.isfile(path) else MAX_MESSAGE_BYTES)
+@contextmanager
+def _seekable(source: PathLike | bytes) -> Iterator[tuple[Any, int]]:
+    """A file, and its size."""
+    if not isinstance(source, bytes):
+        with open_input(source) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_MESSAGE_BYTES:
+                raise CaffeError(f"{source} has {size:,} bytes; Caffe's binary format holds under 2 GiB")
+            if os.path.isfile(source):
+                yield file, size
+                return
+            source = file.read(MAX_MESSAGE_BYTES)
+    yield io.BytesIO(source), len(source)
 
 
 def encoded_size(pieces: Iterable[Piece]) -> int:
@@ -104,12 +124,8 @@ def encoded_size(pieces: Iterable[Piece]) -> int:
 
 def nested(owner: type[Message], field: str, pieces: list[Piece]) -> list[Piece]:
     """The pieces as the value of one of the owner's fields."""
-    tag = owner.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED
-    return [_varint(tag) + _varint(encoded_size(pieces)), *pieces]
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    tag = owner.DESCRIPTOR.fields_by_name[field].number << 3 | LENGTH_DELIMITED
+    return [varint(tag) + varint(encoded_size(pieces)), *pieces]
 
 
 def piece_bytes(piece: Piece) -> bytes | memoryview:
@@ -120,4 +136,14 @@ def write_pieces(path: PathLike, pieces: list[Piece]) -> None:
     if (size := encoded_size(pieces)) > MAX_MESSAGE_BYTES:
         raise CaffeError(f"{path} would have {size:,} bytes, but Caffe's binary format holds under 2 GiB; use HDF5")
     with atomic_path(path) as temporary, open(temporary, "wb") as file:
-        file.writelines(map(piece_bytes, pieces))
+        for piece in pieces:
+            data = np.frombuffer(piece_bytes(piece), np.uint8)
+            for start in range(0, len(data), WRITE_BYTES):
+                if file.write(data[start : start + WRITE_BYTES].data) == WRITE_BYTES:
+                    _start_write_back(file)
+
+
+def _start_write_back(file: io.BufferedWriter) -> None:
+    """Set the disk to work on the last part while the next is copied, which shortens the wait for the final sync."""
+    if hasattr(os, "posix_fadvise") and file.seekable():
+        os.posix_fadvise(file.fileno(), max(0, file.tell() - WRITE_BYTES), WRITE_BYTES, os.POSIX_FADV_DONTNEED)

@@ -41,7 +41,7 @@ def _assignments(site: Site, stored: StoredLayer, source: str) -> list[tuple[Blo
 
 
 def load_weights(sites: Sequence[Site], stored: Sequence[StoredLayer], source: str) -> list[Site]:
-    """Copy all that matches or, on an error, nothing. Returns the layers that got weights."""
+    """Load all that matches or, on an error, nothing. Returns the layers that got weights, and may keep the arrays."""
     pairs = pair_by_name(sites, ((layer.name, layer) for layer in stored if layer.blobs))
     wanted = [site.message.name for site in sites if site.layer.blobs]
     if wanted and not pairs:
@@ -51,9 +51,7 @@ def load_weights(sites: Sequence[Site], stored: Sequence[StoredLayer], source: s
             f"the file has {', '.join(offered[:5]) or 'no weights'}."
         )
     for blob, values in [pair for site, layer in pairs for pair in _assignments(site, layer, source)]:
-        blob.values.touch()
-        blob.values.pending = None
-        blob.values.read(blob.shape)[...] = values.values.reshape(blob.shape)
+        blob.values.assign(values.values.reshape(blob.shape), values.is_aligned)
     return [site for site, _ in pairs]
 
 

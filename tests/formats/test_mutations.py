@@ -12,6 +12,7 @@ from caffelite.formats.blobs import read_blob
 from caffelite.formats.prototxt import read_net, read_solver
 from caffelite.formats.solver_state import read_solver_state
 from caffelite.formats.weights import read_weights
+from caffelite.proto.caffe_pb2 import NetParameter
 
 FILES = Path(__file__).parents[1] / "files"
 COUNT = int(os.environ.get("CAFFELITE_MUTATIONS", "150"))
@@ -27,6 +28,8 @@ layers { layer { name: "c" type: "pool" pool: AVE kernelsize: 3 blobs_lr: 1 } bo
 layers { name: "d" type: DATA data_param { scale: 0.5 } weight_decay: 0 }
 """
 SOLVER = b'net_param { layer { top: "a" } }\nbase_lr: 1e-2 lr_policy: "step"\nsolver_type: ADAM random_seed: 1\n'
+LARGE_BLOB = {"data": range(20_000), "shape": {"dim": [20_000]}}
+LARGE_WEIGHTS = NetParameter(name="net", layer=[{"name": "fc", "blobs": [LARGE_BLOB] * 2}]).SerializeToString()
 WORDS = [*b"{ } < > [ ] : , - # \\ ' 0 -1 1e999 nan layer layers type \xff \0 \xe2\x80\x9c".split(), b'"', b"9" * 30]
 
 
@@ -53,6 +56,7 @@ CASES = {
     "solver": (read_solver, SOLVER, mutate_words),
     "mean": (read_blob, (FILES / "mean.binaryproto").read_bytes(), mutate_bytes),
     "weights": (read_weights, (FILES / "SGD_iter_8.caffemodel").read_bytes(), mutate_bytes),
+    "weights-large": (read_weights, LARGE_WEIGHTS, mutate_bytes),
     "weights-hdf5": (read_weights, (FILES / "SGD_iter_8.caffemodel.h5").read_bytes(), mutate_bytes),
     "state": (read_solver_state, (FILES / "SGD_iter_8.solverstate").read_bytes(), mutate_bytes),
     "state-hdf5": (read_solver_state, (FILES / "SGD_iter_8.solverstate.h5").read_bytes(), mutate_bytes),

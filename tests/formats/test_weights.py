@@ -9,7 +9,8 @@ import pytest
 
 from caffelite.errors import CaffeError
 from caffelite.formats.weights import MAX_MESSAGE_BYTES, read_weights, weights_size, write_weights, write_weights_hdf5
-from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
+from caffelite.formats.wire import nested
+from caffelite.proto.caffe_pb2 import BlobProto, LayerParameter, NetParameter
 
 FILES = Path(__file__).parents[1] / "files"
 CAFFEMODEL = (FILES / "SGD_iter_8.caffemodel").read_bytes()
@@ -144,3 +145,40 @@ def test_running_out_of_room_keeps_the_old_file(tmp_path, write, room):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (os.listdir(tmp_path), (tmp_path / "w").read_bytes()) == (["w"], b"old")
+
+
+LARGE = np.arange(20_000, dtype=np.float32)
+
+
+def test_reading_takes_no_more_memory_than_the_weights_and_lets_go_of_the_file(tmp_path):
+    weights = np.arange(2**21, dtype=np.float32)
+    write_weights(tmp_path / "w", "net", [(LayerParameter(name="fc"), [weights])])
+    tracemalloc.start()
+    (layer,) = read_weights(tmp_path / "w")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    (tmp_path / "w").write_bytes(b"")
+    assert peak < 1.1 * weights.nbytes
+    assert np.array_equal(layer.blobs[0].values, weights)
+
+
+@pytest.mark.parametrize(
+    ("more", "values"),
+    [(b"", []), (b"\x2d\0\0\x80\x3f", [1]), (BlobProto(data=LARGE).SerializeToString(), LARGE.tolist())],
+    ids=["whole", "unpacked", "second block"],
+)
+def test_large_blobs_in_parts(more, values):
+    blob = BlobProto(data=LARGE, diff=-LARGE, shape={"dim": [LARGE.size + len(values)]}).SerializeToString() + more
+    layer = [LayerParameter(name="fc").SerializeToString(), *nested(LayerParameter, "blobs", [blob])]
+    assert contents(read_weights(b"".join(nested(NetParameter, "layer", layer)))) == [("fc", [[*LARGE, *values]])]
+
+
+def test_large_blobs_in_old_formats_and_in_damaged_files():
+    blob = {"data": LARGE, "shape": {"dim": LARGE.shape}}
+    old = NetParameter(layers=[{"name": "a", "blobs": [blob]}, {"layer": {"name": "b", "blobs": [blob]}}])
+    assert contents(read_weights(old.SerializeToString())) == [(name, [LARGE.tolist()]) for name in "ab"]
+    with pytest.raises(CaffeError, match="cut short"):
+        read_weights(old.SerializeToString()[:-100])
+    old.layers[0].blobs[0].shape.dim[0] = 4
+    with pytest.raises(CaffeError, match="holds 20,000 values"):
+        read_weights(old.SerializeToString())
