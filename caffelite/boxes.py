@@ -24,7 +24,7 @@ def draw_boxes(image: PathLike, found: Sequence[Prediction], output: PathLike) -
     for each in reversed(found):  # the best on top
         corners = np.nan_to_num(np.reshape(each.box or (), (2, 2))).clip(0, 1) * np.subtract(picture.size, 1)
         left, top, right, bottom = np.sort(corners, axis=0).ravel().tolist()
-        colour, text = COLOURS[each.index % len(COLOURS)], f"{each.label} {each.score:.2f}"
+        colour, text = COLOURS[each.index % len(COLOURS)], f"{each.label}: {each.score:.2f}"
         pen.rectangle((left, top, right, bottom), outline=colour, width=stroke)
         _, _, width, height = pen.textbbox((0, 0), text, font)
         width, height = width + 2 * stroke, height + stroke

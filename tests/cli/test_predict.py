@@ -3,11 +3,13 @@ import json
 import numpy as np
 import pytest
 from net_support import assert_close, build, dense, layer, source
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from caffelite import CaffeError
+from caffelite.boxes import draw_boxes
 from caffelite.cli import main
 from caffelite.formats.blobs import write_blob
+from caffelite.prediction import Prediction
 from caffelite.preprocessing import Preprocessing
 
 COLOURS = {"red": (200, 20, 0), "green": (0, 200, 20), "blue": (20, 0, 200)}
@@ -104,3 +106,11 @@ def test_resizing_crops_the_centre_of_the_image_and_of_the_mean():
     assert Preprocessing().load("ramp.png", (1, 5, 7)).shape == (1, 5, 7)
     with pytest.raises(CaffeError, match="1 or 3 channels"):
         Preprocessing().load("ramp.png", (784,))
+
+
+def test_a_numbered_class_stands_apart_from_its_score(monkeypatch):
+    captions = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda pen, place, text, *style: captions.append(text))
+    Image.new("RGB", (60, 60)).save("black.png")
+    draw_boxes("black.png", [Prediction(1, "1", 0.62, box=(0.2, 0.2, 0.8, 0.8))], "drawn.png")
+    assert captions == ["1: 0.62"]
