@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from caffelite.data.imageset import mean_image
+    from caffelite.data.mean import mean_image
     from caffelite.formats.atomic import refuse_existing
     from caffelite.formats.blobs import write_blob
     from caffelite.log import log

@@ -88,7 +88,8 @@ class Hdf5Source:
                     arrays, order = next(runs)
                 taken, order = order[: cursor.span - filled], order[cursor.span - filled :]
                 own = taken[(cursor.rank - filled) % cursor.ranks :: cursor.ranks]
-                parts.append(tuple(array.take(own, axis=0) for array in arrays))
+                rows = own if self._shuffle or not len(own) else slice(own[0], own[-1] + 1, cursor.ranks)
+                parts.append(tuple(array[rows] for array in arrays))
                 filled += len(taken)
             cursor = cursor.advanced()
             yield Batch(parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts))), cursor)

@@ -1,30 +1,26 @@
-"""Packing listed images into a database, and averaging the images of one."""
+"""Packing listed images into a database."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
 from caffelite.data import images
-from caffelite.data.database import Record, open_database, record_name
-from caffelite.data.datum import RawLayout, datum_image, image_record, parse_datum
+from caffelite.data.datum import image_record
 from caffelite.data.lists import ImageList
 from caffelite.data.transform import describe_shape
 from caffelite.data.workers import Workers
 from caffelite.data.writer import MAX_KEY_BYTES, DatabaseWriter
 from caffelite.errors import CaffeError, located
-from caffelite.formats.text import PathLike
 from caffelite.log import log
-from caffelite.progress import progress_bar, track
+from caffelite.progress import track
 from caffelite.proto.caffe_pb2 import Datum
 from caffelite.seeds import new_seed
 
 LOG_EVERY = 1000
-MEAN_STEP_VALUES = 2**21  # summed at a time; too few for bytes to overflow 32 bits
 
 
 @dataclass(frozen=True)
@@ -81,35 +77,3 @@ def pack_images(
         writer.put(f"{number:0{digits}}_{entries.name(order[number])}".encode()[:MAX_KEY_BYTES], record)
         if (number + 1) % LOG_EVERY == 0 or number + 1 == len(order):
             log.info(f"Processed {number + 1} files.")
-
-
-def mean_image(source: PathLike) -> Array:
-    """The mean of a database's images, as float32 of (1, channels, height, width)."""
-    database = open_database(source)
-    first_key, first_record = database.first()
-    with located(record_name(source, first_key)):
-        shape = datum_image(parse_datum(first_record)).shape
-
-    def load(record: Record) -> Array:
-        with located(record_name(source, record[0])):
-            image = datum_image(parse_datum(record[1]))
-            if image.shape != shape:
-                raise CaffeError(
-                    f"the image is {describe_shape(image.shape)}, but the first is {describe_shape(shape)}; "
-                    "a mean needs images of one size"
-                )
-        return image
-
-    layout, workers, records = RawLayout(first_record), Workers(), database.records()
-    total, count = np.zeros(shape), 0
-    with progress_bar("Averaging", database.size) as advance:
-        while some := list(islice(records, max(1, MEAN_STEP_VALUES // total.size))):
-            if unpacked := layout.unpack([value for _, value in some]):
-                total += unpacked[0].sum(axis=0, dtype=np.uint32)
-            else:
-                for image in workers.map(load, some):
-                    total += image
-            count += len(some)
-            advance(len(some))
-    log.info(f"Processed {count} files.")
-    return (total / count).astype(np.float32)[None]

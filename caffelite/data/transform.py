@@ -62,7 +62,8 @@ class Transform:
                 images = images[:, :, tops[0] : tops[0] + size, lefts[0] : lefts[0] + size]
             else:
                 windows = sliding_window_view(images, (size, size), (2, 3))  # type: ignore[call-overload]
-                images = windows[np.arange(count), :, tops, lefts]
+                rows = windows.view(f"V{size * images.itemsize}")  # each as one item, which is copied faster
+                images = rows[np.arange(count), :, tops, lefts].view(images.dtype)
         elif size:
             top, left = (height - size) // 2, (width - size) // 2
             images = images[:, :, top : top + size, left : left + size]
@@ -71,8 +72,8 @@ class Transform:
             if len(flipped) == count:
                 return images[..., ::-1]
             if len(flipped):
-                images = np.require(images, requirements=["OWNDATA", "WRITEABLE"])
-                images[flipped] = images[flipped, :, :, ::-1]
+                images = np.require(images, requirements=["OWNDATA", "WRITEABLE", "C_CONTIGUOUS"])
+                _mirror(images, flipped)
         return images
 
     def gather(
@@ -101,6 +102,9 @@ class Transform:
     def normalize(self, pixels: Array, draws: Array | None, out: Array) -> None:
         """Write `(pixels - mean) * scale`, where `pixels` were cut by `draws`."""
         step = max(1, SLAB_VALUES // math.prod(pixels.shape[1:]))
+        values = self.mean_values
+        if len(values) > 1 and step > 1:  # NumPy subtracts a whole image faster than it broadcasts over small planes
+            values = np.broadcast_to(values, pixels.shape[1:]).copy()
         for start in range(0, len(pixels), step):
             part = slice(start, start + step)
             slab = out[part]
@@ -110,10 +114,18 @@ class Transform:
                 if draws is not None:
                     means = np.broadcast_to(means, (len(slab), *self.mean_image.shape))
                 slab -= self.cut(means, None if draws is None else draws[part])
-            elif len(self.mean_values):
-                slab -= self.mean_values
+            elif len(values):
+                slab -= values
             if self.scale != 1:
                 slab *= self.scale
+
+
+def _mirror(images: Array, chosen: Array) -> None:
+    if images.itemsize == 1:  # reversing words and swapping their bytes takes fewer steps
+        word = math.gcd(images.shape[-1], 8)
+        images.view(f"<u{word}")[chosen] = images.view(f">u{word}")[chosen, :, :, ::-1]
+    else:
+        images[chosen] = images[chosen, :, :, ::-1]
 
 
 def _read_mean(path: str) -> Array:

@@ -118,6 +118,8 @@ class Data(TransformingLayer):
         self.prefetch = max(1, min(message.data_param.prefetch, MAX_PREFETCH))
 
     def open_source(self) -> Source:
+        if self.settings.rand_skip:
+            log.warning(f'Layer "{self.name}" ignores rand_skip, as in Caffe, where only ImageData takes it.')
         return DatumSource(self.settings.source, self.transform)
 
 
