@@ -4,6 +4,7 @@ A shared machine's speed can drift by 2x within seconds, hence the turns. A figu
 """
 
 import argparse
+import compileall
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from worker import REPLY
 
+import caffelite
 from caffelite.log import set_level
 
 HERE = Path(__file__).resolve().parent
@@ -52,6 +54,7 @@ def parser(description, rounds, seconds):
 def parse(flags):
     args = flags.parse_args()
     set_level(2)
+    compileall.compile_dir(Path(caffelite.__file__).parent, quiet=1)  # as pip does, except in an editable install
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped workers would be left behind
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     return args
