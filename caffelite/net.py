@@ -291,6 +291,8 @@ class Net:
     def copy_from(self, weights: PathLike | bytes, *more: PathLike | bytes) -> None:
         """Load the weights of the layers whose names match, from binary or HDF5 files. Later files win."""
         for file in (weights, *more):
+            if isinstance(file, bytes) and os.path.isfile(file):  # other bytes are a file's content
+                file = os.fsdecode(file)
             source = "the weights" if isinstance(file, bytes) else os.fspath(file)
             stored = read_weights(file)
             self._unloaded.note(load_weights(self._wiring.sites, stored, source), stored, source)
@@ -318,13 +320,13 @@ class Net:
 
     def save(self, filename: PathLike) -> None:
         """Write a .caffemodel."""
-        write_weights(filename, self.name, self._stored_layers())
+        write_weights(os.fsdecode(filename), self.name, self._stored_layers())
 
     def save_hdf5(self, filename: PathLike) -> None:
-        write_weights_hdf5(filename, self.name, self._stored_layers())
+        write_weights_hdf5(os.fsdecode(filename), self.name, self._stored_layers())
 
 
 def net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
     if isinstance(model, NetParameter):
         return net_from_message(model, model.name or "the net")
-    return model if isinstance(model, NetFile) else read_net(model)
+    return model if isinstance(model, NetFile) else read_net(os.fsdecode(model))

@@ -48,8 +48,9 @@ def load_settings(source: SolverSource) -> Settings:
     """A message is copied, and may come from any package's copy of the schema."""
     if isinstance(source, Settings):
         return source
-    if isinstance(source, (str, os.PathLike)):
-        return Settings(read_solver(source), Path(source))
+    if isinstance(source, (str, bytes, os.PathLike)):
+        path = os.fsdecode(source)
+        return Settings(read_solver(path), Path(path))
     require(
         type(source).__name__ == "SolverParameter",
         f"a solver is made from a file's path or a SolverParameter, not from {type(source).__name__}",

@@ -305,7 +305,8 @@ class Solver:
 
     def _load(self, state_file: PathLike) -> Pair | None:
         """Take a snapshot's weights and history."""
-        pair = self.snapshots.latest() if os.fspath(state_file) == LATEST else read_pair(state_file)
+        path = os.fsdecode(state_file)
+        pair = self.snapshots.latest() if path == LATEST else read_pair(path)
         if pair is None:
             log.warning("There is no snapshot %s_iter_* yet, so training starts afresh.", self.snapshots.prefix)
             return None

@@ -81,3 +81,18 @@ def test_a_constant_filler_counts_as_assigned(weights):
     constant = "inner_product_param { num_output: 1 weight_filler { value: 2 } }"
     net = build(X, dense("x", "fc1", 4), layer("InnerProduct", "fc1", "sum", constant), weights=weights)
     assert net.forward()["sum"][0, 0] == pytest.approx(2 * net.blobs["fc1"].data[0].sum(), abs=1e-5)
+
+
+def test_paths_may_be_bytes(tmp_path, monkeypatch):
+    """Scripts from Python 2 encode their paths, since pycaffe took no unicode there."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net").write_text(X + dense("x", "y", 3))
+    (tmp_path / "solver").write_text('net: "net" base_lr: 0.1 lr_policy: "fixed" solver_mode: CPU')
+    solver = caffe.get_solver(b"solver")
+    solver.net.params["y"][0].data[...] = 7
+    solver.net.save(b"w")
+    assert (caffe.Net(b"net", b"w", caffe.TEST).params["y"][0].data == 7).all()
+    solver.snapshot()
+    resumed = caffe.get_solver(b"solver")
+    resumed.restore(b"solver_iter_0.solverstate")
+    assert (resumed.net.params["y"][0].data == 7).all()
