@@ -237,3 +237,9 @@ class Net:
 
     def setPreferableTarget(self, targetId: int) -> None:
         """Accepted and ignored: nets run on the CPU in float32."""
+
+    def enableFusion(self, fusion: bool) -> None:
+        """Accepted and ignored: any layer's output can be asked for, fused or not."""
+
+    def enableWinograd(self, useWinograd: bool) -> None:
+        """Accepted and ignored: each convolution chooses its own algorithm."""

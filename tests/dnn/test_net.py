@@ -68,6 +68,8 @@ def test_names_ids_and_profile(files, capsys):
     assert net.getLayer(2).type == "ReLU" and net.getParam("conv", 1).shape == (4, 1)
     net.setPreferableBackend(dnn.DNN_BACKEND_OPENCV)
     net.setPreferableTarget(dnn.DNN_TARGET_CPU)
+    net.enableFusion(False)
+    net.enableWinograd(False)
     first = run(net)
     total, parts = net.getPerfProfile()
     assert parts.shape == (5,) and parts[0] > 0 and parts.sum() == pytest.approx(total)
