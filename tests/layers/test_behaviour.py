@@ -138,6 +138,7 @@ def test_bad_labels_and_indices_are_refused(kind, bottoms, settings, bad):
         ("Log", "x", "y", "log_param { base: 1 }", "base is 1"),
         ("Exp", "x", "y", "exp_param { base: 0 }", "base is 0"),
         ("Dropout", "x", "y", "dropout_param { dropout_ratio: 1 }", "dropout_ratio is 1"),
+        ("Dropout", "x", "y", "dropout_param { dropout_ratio: 1.5 }", "dropout_ratio is 1.5"),
         ("PReLU", "v", "y", "", "at least 2 axes"),
         ("Flatten", "x", "y", "flatten_param { axis: 3 end_axis: 1 }", "comes after"),
         ("Reshape", "x", "y", "reshape_param { shape { dim: 7 dim: -1 } }", "do not fill"),
@@ -170,3 +171,13 @@ def test_bad_labels_and_indices_are_refused(kind, bottoms, settings, bad):
 def test_settings_and_shapes_that_cannot_work_are_refused(kind, bottoms, tops, settings, message):
     with pytest.raises(CaffeError, match=f'net.prototxt:2: layer "l": .*{message}'):
         build(layer(kind, bottoms, tops, settings), x=X, v=np.zeros(3))
+
+
+@pytest.mark.parametrize("ignored", [255, -1])
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [("SoftmaxWithLoss", "loss_param", np.log(1 + 2 / np.e)), ("Accuracy", "accuracy_param", 1)],
+)
+def test_an_ignored_label_may_lie_outside_the_classes(kind, settings, expected, ignored):
+    text = layer(kind, "x label", "y", f"{settings} {{ ignore_label: {ignored} }}")
+    assert build(text, x=np.eye(3), label=[0, ignored, 2]).forward()["y"] == pytest.approx(expected)
