@@ -1,5 +1,6 @@
 """Builds a net around one layer, and checks its gradients against finite differences."""
 
+import net_support
 import numpy as np
 
 import caffelite
@@ -21,8 +22,7 @@ def build(layers, phase=caffelite.TRAIN, **inputs):
 
 def layer(kind, bottoms="x", tops="y", settings=""):
     """The text of a layer named "l". Blob names are separated by spaces."""
-    wires = [f'bottom: "{name}"' for name in bottoms.split()] + [f'top: "{name}"' for name in tops.split()]
-    return f'layer {{ name: "l" type: "{kind}" {" ".join(wires)} {settings} }}\n'
+    return net_support.layer(kind, bottoms, tops, settings, name="l")
 
 
 def spaced(*shape, seed=0):
