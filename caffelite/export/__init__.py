@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from caffelite.errors import import_extra, require
-from caffelite.formats.atomic import atomic_path, refuse_existing
+from caffelite.formats.atomic import refuse_existing
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
+from caffelite.formats.wire import write_pieces
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, NetParameter
 
@@ -37,6 +38,5 @@ def export_onnx(
     require(weights is not None or not unloaded.fillers, "the net has layers with weights; give its weights file")
     unloaded.refuse_use(0, len(net.layers))
     difference = compare(net, graph, converted) if verify else None
-    with atomic_path(output) as temporary:
-        temporary.write_bytes(converted.SerializeToString())
+    write_pieces(output, graph.pieces(converted))
     return difference

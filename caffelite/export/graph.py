@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.formats.weights import MAX_MESSAGE_BYTES
+from caffelite.formats.wire import MAX_MESSAGE_BYTES, Piece, nested
 
 OPSET, IR_VERSION = 17, 8
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
@@ -37,6 +37,7 @@ def converts(*type_names: str) -> Callable[[_Converter], _Converter]:
 class Graph:
     def __init__(self, proto: onnx.GraphProto, reserved: Iterable[str]) -> None:
         self.proto, self.bytes = proto, 0
+        self.weights: dict[str, Array] | None = {}  # float initializers, kept out of the message to spare copies
         self.indices: set[str] = set()  # values that must be valid indices, so a check cannot make them up
         self.jumps: dict[int, list[str]] = {}  # the inputs of the layers where a rounding error can change everything
         self._uses = Counter(reserved)
@@ -44,8 +45,16 @@ class Graph:
     def nested(self, name: str) -> Graph:
         """The body of a loop, whose names differ from this graph's."""
         body = Graph(onnx.GraphProto(name=name), ())
-        body._uses = self._uses
+        body._uses, body.weights = self._uses, None
         return body
+
+    def pieces(self, model: onnx.ModelProto) -> list[Piece]:
+        """The file of a model that has this graph."""
+        own: list[Piece] = [self.proto.SerializeToString()]
+        for name, array in (self.weights or {}).items():
+            header = onnx.TensorProto(name=name, dims=array.shape, data_type=FLOAT).SerializeToString()
+            own += nested(onnx.GraphProto, "initializer", [header, *nested(onnx.TensorProto, "raw_data", [array])])
+        return [model.SerializeToString(), *nested(onnx.ModelProto, "graph", own)]
 
     def fresh(self, name: str) -> str:
         unique = name
@@ -81,7 +90,10 @@ class Step:
         self.graph.bytes += array.nbytes
         require(self.graph.bytes < MAX_MESSAGE_BYTES, "the weights up to here pass the 2 GiB that an ONNX file holds")
         name = self.graph.fresh(f"{self.name}/constant")
-        self.graph.proto.initializer.append(numpy_helper.from_array(array, name))
+        if self.graph.weights is not None and array.dtype == np.float32:
+            self.graph.weights[name] = array
+        else:
+            self.graph.proto.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def ops(self, kind: str, count: int, *operands: Any, **attributes: Any) -> list[str]:

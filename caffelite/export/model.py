@@ -57,11 +57,11 @@ def _refuse_inexpressible(net: Net) -> None:
 
 
 def convert(net: Net) -> tuple[Graph, onnx.ModelProto]:
+    """The graph, and the rest of the model."""
     _refuse_inexpressible(net)
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffelite", producer_version=VERSION)
     model.opset_import.add(domain="", version=OPSET)
-    model.graph.name = net.name or "net"
-    graph = Graph(model.graph, [*net.inputs, *net.outputs])
+    graph = Graph(onnx.GraphProto(name=net.name or "net"), [*net.inputs, *net.outputs])
     values = {net.blobs[name]: name for name in net.inputs}
     dims: dict[Blob, list[int | str | None]] = {}
     batches: dict[tuple[int, int], str] = {}
@@ -72,7 +72,7 @@ def convert(net: Net) -> tuple[Graph, onnx.ModelProto]:
             for name, blob in zip(site.message.top, site.tops):
                 if dims[blob] and not isinstance(dims[blob][0], int):
                     dims[blob][0] = "batch" if name == net.inputs[0] else f"{name}_batch"
-                model.graph.input.append(helper.make_tensor_value_info(name, FLOAT, dims[blob]))
+                graph.proto.input.append(helper.make_tensor_value_info(name, FLOAT, dims[blob]))
             if len(net.inputs) == 1 and shapes[1][0]:
                 batches[shapes[1][0][0], others[1][0][0]] = "batch"
             continue
@@ -87,6 +87,6 @@ def convert(net: Net) -> tuple[Graph, onnx.ModelProto]:
         blob = net.blobs[name]
         if values[blob] != name:
             name = graph.fresh(f"{name}_out") if name in net.inputs else name
-            model.graph.node.append(helper.make_node("Identity", [values[blob]], [name]))
-        model.graph.output.append(helper.make_tensor_value_info(name, FLOAT, dims[blob]))
+            graph.proto.node.append(helper.make_node("Identity", [values[blob]], [name]))
+        graph.proto.output.append(helper.make_tensor_value_info(name, FLOAT, dims[blob]))
     return graph, model

@@ -10,24 +10,27 @@ import onnx
 from caffelite.blob import Array, Blob
 from caffelite.errors import CaffeError, require
 from caffelite.export.graph import Graph
+from caffelite.formats.wire import piece_bytes
 from caffelite.net import Net
 
 TOLERANCE = 1e-4
 REMEDY = "Nothing was written; to export it all the same, pass --noverify"
 
 
-def _run(model: onnx.ModelProto, feed: dict[str, Array], inner: list[str]) -> dict[str, Array]:
+def _run(graph: Graph, model: onnx.ModelProto, feed: dict[str, Array], inner: list[str]) -> dict[str, Array]:
     """The outputs, and the `inner` values too."""
     import onnxruntime
 
-    count = len(model.graph.output)
-    for name in sorted(set(inner) - {output.name for output in model.graph.output} - set(feed)):
-        model.graph.output.add(name=name)
-    names, serialized = [output.name for output in model.graph.output], model.SerializeToString()
-    del model.graph.output[count:]
+    count = len(graph.proto.output)
+    for name in sorted(set(inner) - {output.name for output in graph.proto.output} - set(feed)):
+        graph.proto.output.add(name=name)
+    names, pieces = [output.name for output in graph.proto.output], graph.pieces(model)
+    del graph.proto.output[count:]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")  # which a single pass would not repay
     try:
+        serialized = b"".join(map(piece_bytes, pieces))
         session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
         return feed | dict(zip(names, session.run(names, feed)))
     except Exception as error:  # its errors have no base class of their own
@@ -56,7 +59,7 @@ def compare(net: Net, graph: Graph, model: onnx.ModelProto) -> float | None:
     for name in net.inputs:
         blob = net.blobs[name]
         blob.data[...] = feed[name] = np.asarray(random.random(blob.shape) * (name not in graph.indices), np.float32)
-    theirs = _run(model, feed, [name for names in graph.jumps.values() for name in names])
+    theirs = _run(graph, model, feed, [name for names in graph.jumps.values() for name in names])
     differences, start = [], 0
     for index, names in graph.jumps.items():
         net._run_forward(start, index)
@@ -65,6 +68,6 @@ def compare(net: Net, graph: Graph, model: onnx.ModelProto) -> float | None:
             differences.append(_difference(label, blob, theirs[name]))
             blob.data[...] = theirs[name]
     net._run_forward(start, len(net.layers))
-    for name, output in zip(net.outputs, model.graph.output):
+    for name, output in zip(net.outputs, graph.proto.output):
         differences.append(_difference(name, net.blobs[name], theirs[output.name]))
     return max(differences)
