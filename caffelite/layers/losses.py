@@ -109,11 +109,6 @@ class _SampleLoss(_Loss):
         label_shape(_rows(bottoms[0]), 1, bottoms[1])
         return [()]
 
-    def _scores(self, plan: Plan, node: Node) -> tuple[Tensor, Expr]:
-        """The scores as a matrix, and whether each is its sample's label."""
-        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
-        return scores, class_numbers(scores, 1).equals(_checked_labels(plan, node.bottoms[1], scores.shape[1]))
-
     def _gradients(self, plan: Plan, node: Node, dy: Tensor, slope: Expr) -> Gradients:
         x = node.bottoms[0]
         return [plan.reshape(plan.compute(slope * (dy.along(0, 2) * _per_sample(x))), x.shape)]
@@ -122,7 +117,8 @@ class _SampleLoss(_Loss):
 @register("HingeLoss")
 class HingeLoss(_SampleLoss):
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        scores, is_label = self._scores(plan, node)
+        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
+        is_label = class_numbers(scores, 1).equals(_checked_labels(plan, node.bottoms[1], scores.shape[1]))
         side = where(is_label, -1, 1)
         margin = maximum(1 + scores * side, 0)
         squared = self.message.hinge_loss_param.norm == HingeLossParameter.L2
@@ -136,13 +132,15 @@ class HingeLoss(_SampleLoss):
 @register("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_SampleLoss):
     def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        scores, is_label = self._scores(plan, node)
-        own = Tensor.empty((scores.shape[0], 1))
+        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
+        samples, classes = np.arange(scores.shape[0])[:, None], scores.shape[1]
+        labels, own = plan.reshape(node.bottoms[1], samples.shape), Tensor.empty(samples.shape)
 
         def pick(scores: Array, labels: Array, own: Array) -> None:
-            own[:, 0] = scores[np.arange(len(scores)), labels.astype(np.intp).ravel()]
+            own[...] = scores[samples, class_indices(labels, classes)]
 
-        plan.host(pick, [scores, node.bottoms[1]], [own])
+        plan.host(pick, [scores, labels], [own])
+        is_label = class_numbers(scores, 1).equals(labels)
         probability = maximum(own, LEAST_PROBABILITY)
         node.saved = where(is_label, plan.compute(-1 / probability), 0)
         return [plan.compute(_total(plan, -log(probability)) * _per_sample(scores))]

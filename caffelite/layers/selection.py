@@ -119,6 +119,8 @@ class Filter(EagerLayer):
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
         for slot, x in enumerate(bottom):
             if propagate_down[slot]:
-                x.diff.fill(0)
+                x.gradient.pending = None
+                diff, is_dropped = x.diff, np.ones(x.shape[0], bool)
                 if slot < len(top):
-                    x.diff[self.kept] = top[slot].gradient.read(top[slot].shape)
+                    diff[self.kept], is_dropped[self.kept] = top[slot].gradient.read(top[slot].shape), False
+                diff[is_dropped] = 0
