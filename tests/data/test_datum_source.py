@@ -194,3 +194,9 @@ def test_mutated_datums_give_a_result_or_our_error(rounds=3000):
             RawLayout(record).unpack(sound)
             results += 1
     assert 0 < results < rounds
+
+
+def test_rand_skip_is_ignored_as_in_caffe():
+    write_records("db", [image_record(image, label) for image, label in zip(IMAGES, LABELS)])
+    layer = Driven("Data", 'data_param { source: "db" batch_size: 3 rand_skip: 1000 }', "TRAIN")
+    assert layer.forward()[1].tolist() == LABELS[:3].tolist()
