@@ -152,7 +152,15 @@ def test_global_statistics_from_scratch_are_mentioned_once():
     assert sum("use_global_stats" in line for line in lines) == 1
 
 
-def test_ctrl_c_waits_for_the_end_of_the_iteration():
+@pytest.fixture
+def in_the_foreground():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_waits_for_the_end_of_the_iteration(in_the_foreground):
     solver, twin = make_solver("momentum: 0.9"), make_solver("momentum: 0.9")
     solver.add_callback(lambda: None, lambda: solver.iter == 2 and signal.raise_signal(signal.SIGINT))
     twin.add_callback(lambda: None, lambda: None)
@@ -165,7 +173,7 @@ def test_ctrl_c_waits_for_the_end_of_the_iteration():
     assert_same_weights(solver.net, twin.net)
 
 
-def test_second_ctrl_c_does_not_wait():
+def test_second_ctrl_c_does_not_wait(in_the_foreground):
     solver = make_solver()
     solver.add_callback(lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)], lambda: None)
     with pytest.raises(KeyboardInterrupt):
