@@ -71,7 +71,8 @@ def _pool(step: Step, x: str, window: Window, size: Shape, average: bool, output
     settings: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.stride, "pads": [*window.pad, *far]}
     if any(np.greater_equal(far, window.kernel)):  # a window lies wholly outside, which pooling operators refuse
         require(outputs == 1, "a window lies outside the bottom, so the mask has no index for it")
-        x = step.op("Pad", x, [0, 0, *window.pad, 0, 0, *far], 0.0 if average else np.finfo(np.float32).min)
+        # A plain 0.0 would let ONNX Runtime 1.23 fold the padding back into the pooling.
+        x = step.op("Pad", x, [0, 0, *window.pad, 0, 0, *far], -0.0 if average else np.finfo(np.float32).min)
         del settings["pads"]
     if not average:
         return step.ops("MaxPool", outputs, x, **settings)
