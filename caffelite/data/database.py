@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from caffelite.data.lmdb_pages import check_tree
 from caffelite.errors import CaffeError, import_extra, require
 
 Record = tuple[bytes, bytes]  # key and value
@@ -88,13 +89,10 @@ class _Lmdb(Database):
 
         super().__init__(path)
         self._error = lmdb.Error
+        check_tree(file, path)
         with self._own_errors():
             self._environment: Any = lmdb.open(str(file), subdir=False, readonly=True, lock=False)
-            statistics = self._environment.stat()
-            needed = (self._environment.info()["last_pgno"] + 1) * statistics["psize"]
-        # Reading mapped pages that the file lacks would kill the process.
-        require(file.stat().st_size >= needed, f"{path}: the database is cut short; it should have {needed:,} bytes")
-        self.size = statistics["entries"]
+            self.size = self._environment.stat()["entries"]
 
     def _scan(self, start: bytes | None, values: bool) -> Iterator[Any]:
         cursor = self._environment.begin().cursor()
