@@ -21,6 +21,8 @@ from caffelite.cpu.tensor import Buffer, Tensor
 from caffelite.cpu.threads import Runner, Step
 from caffelite.memory import require_memory
 
+Successors = dict[Buffer, list[Buffer]]  # for a buffer that a pass writes, those that it may overwrite
+
 LARGE_COPY = 1 << 16  # values, above which a kernel beats NumPy at changing the layout, planning included
 
 
@@ -74,6 +76,21 @@ class _Words:
         return nested
 
 
+def _homes(
+    used: list[list[Buffer]], results: set[Buffer], successors: Successors, last_use: dict[Buffer, int]
+) -> dict[Buffer, Buffer]:
+    """Temporaries that can live in the result that they turn into, which saves the last pass a stream of memory."""
+    homes: dict[Buffer, Buffer] = {}
+    waiting = {buffer for buffer in results if not buffer.external}
+    for index, buffers in enumerate(used):
+        for result in buffers:
+            if result in waiting:
+                waiting.remove(result)
+                dying = [b for b in successors.get(result, ()) if last_use.get(b) == index and b not in homes]
+                homes.update(dict.fromkeys(dying[:1], result))
+    return homes
+
+
 class Program:
     """Runs the operations that lead to the `keep` buffers. Those, and what it reads from before, have own memory."""
 
@@ -87,7 +104,7 @@ class Program:
 
         made: set[Buffer] = set()
         used: list[list[Buffer]] = []
-        successors: dict[Buffer, list[Buffer]] = {}
+        successors: Successors = {}
         for group in self.groups:
             for op in group.ops:
                 self.inputs.update(tensor.buffer for tensor in op.reads if tensor.buffer not in made)
@@ -98,7 +115,10 @@ class Program:
         temporaries = [
             [b for b in buffers if b not in lasting and b is not NOWHERE and not b.external] for buffers in used
         ]
-        self._scratch_start = self._place_temporaries(temporaries, successors)
+        last_use = {buffer: index for index, buffers in enumerate(temporaries) for buffer in buffers}
+        self._homes = _homes(used, lasting - self.inputs, successors, last_use)
+        temporaries = [[buffer for buffer in buffers if buffer not in self._homes] for buffers in temporaries]
+        self._scratch_start = self._place_temporaries(temporaries, successors, last_use)
         calls = [call for work in self._work if isinstance(work, list) for call, _ in work]
         self._scratch_size = target.staggered(max((call.scratch for call in calls), default=0) + SLACK)
         self._arena_size = self._scratch_start + self.threads * self._scratch_size
@@ -111,7 +131,7 @@ class Program:
         self._runs: list[Callable[[], None]] = []
         self._table = np.zeros(len(self._words.values), np.int64)
 
-    def _lower(self, group: Group, successors: dict[Buffer, list[Buffer]]) -> list[Buffer]:
+    def _lower(self, group: Group, successors: Successors) -> list[Buffer]:
         """Prepare the group's calls, and return the buffers that they touch."""
         head = group.head
         if isinstance(head, Host):
@@ -133,9 +153,8 @@ class Program:
             ]
         return [buffer for _, buffer in self._words.tensors[first:]]
 
-    def _place_temporaries(self, used: list[list[Buffer]], successors: dict[Buffer, list[Buffer]]) -> int:
+    def _place_temporaries(self, used: list[list[Buffer]], successors: Successors, last_use: dict[Buffer, int]) -> int:
         """First fit from the bottom, which tends to reuse what is still in cache. Returns the floats needed."""
-        last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
         occupied: list[tuple[int, int]] = []
         holding: dict[Buffer, tuple[int, int]] = {}
         top = 0
@@ -173,7 +192,7 @@ class Program:
         base, offsets, words = self.arena.memory.ctypes.data, self._offsets, self._words
         self._table[:] = words.values
         self._table[words.inner] += self._table.ctypes.data
-        addresses = [base + 4 * offsets[b] if b in offsets else b.address for _, b in words.tensors]
+        addresses = [base + 4 * offsets[b] if b in offsets else self._homes.get(b, b).address for _, b in words.tensors]
         self._table[[position for position, _ in words.tensors]] += np.array(addresses, np.int64)
         self._runs, self._generation = self._runnables(self._work), self.arena.generation
 
@@ -196,7 +215,8 @@ class Program:
 
     def _array(self, tensor: Tensor) -> Array:
         offset = self._offsets.get(tensor.buffer)
-        return tensor.array() if offset is None else tensor.array_in(self.arena.memory[offset:])
+        home = self._homes.get(tensor.buffer, tensor.buffer)
+        return tensor.array_in(home.own_memory() if offset is None else self.arena.memory[offset:])
 
     def refresh(self) -> None:
         """Bring the packed and folded parameters that this program reads up to date."""

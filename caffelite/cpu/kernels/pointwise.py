@@ -17,7 +17,7 @@ from caffelite.cpu.kernels.elementary import OPERATIONS
 from caffelite.cpu.kernels.epilogue import Block
 from caffelite.cpu.target import LANES, LINE
 
-STRIP = 12
+STRIP = 6
 OUTER_AXES = 3
 OPERAND_WORDS = 3 + OUTER_AXES  # address, column stride, row stride, outer strides
 WIDTHS = sorted({LINE, LANES, 4, 1}, reverse=True)
