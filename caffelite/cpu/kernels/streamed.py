@@ -147,7 +147,7 @@ def multiply_streamed(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes
             list_start=b_start + width * block_depth,
             epilogue=outlet.epilogue(row_parts),
         )
-        scratch = job.list_start + 2 * (block_depth * (block_rows + width) // LINE + LINE)
+        scratch = job.list_start + 2 * (block_depth * ceil_div(block_rows + width, LINE) + LINE)
         return [Call(multiply_streamed_blocks.address(), job, blocking.tasks, scratch)]
 
     plan.native(lower, [a.view, b.view], [result], axes)
