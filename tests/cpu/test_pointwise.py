@@ -55,7 +55,7 @@ def test_more_axes_than_the_kernel_loops_over():
 @given(shapes, st.data())
 def test_reductions(shape, data):
     axes = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
-    x = normal(*shape)
+    x = normal(*shape) + 1  # a sum that cancels to nearly zero has no scale to compare with
     total, largest = run(lambda plan, x: [plan.sum(plan.channels_last(x), axes), plan.max(x, axes)], x)
     assert_close(total, x.astype(float).sum(axes, keepdims=True))
     np.testing.assert_array_equal(largest, x.max(axes, keepdims=True))

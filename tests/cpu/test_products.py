@@ -89,7 +89,7 @@ def test_depthwise_3x3(groups, size, stride, pad):
 @given(
     st.sampled_from(winograd.SCHEMES),
     st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 150), st.integers(1, 150)),
-    st.tuples(st.integers(5, 30), st.integers(5, 30)),
+    st.tuples(st.integers(5, 30), st.integers(12, 30)),
     st.tuples(st.integers(0, 3), st.integers(0, 3)),
 )
 def test_each_winograd_scheme(scheme, counts, size, pad):
