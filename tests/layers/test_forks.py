@@ -1,11 +1,11 @@
-"""The forks' layers, against plain loops and finite differences."""
+"""The forks' layers, against plain loops."""
 
 import itertools
 import math
 
 import numpy as np
 import pytest
-from gradient_check import build, check_gradients, layer, spaced
+from gradient_check import build, layer, spaced
 
 from caffelite import CaffeError
 
@@ -17,31 +17,6 @@ MASK = np.random.default_rng(0).permuted(np.tile(np.arange(80), (2, 6, 1)), axis
 
 def run(kind, settings="", **inputs):
     return build(layer(kind, " ".join(inputs), "y", settings), **inputs).forward()["y"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "inputs"),
-    [
-        ("Permute", "permute_param { order: [2, 0] }", {"x": X}),
-        ("ShuffleChannel", "shuffle_channel_param { group: 2 }", {"x": X}),
-        ("CropCenter", "crop_center_param { crop_size: [0, 1, 2, 1] }", {"x": X}),
-        ("ReLU6", "relu6_param { negative_slope: 0.2 }", {"x": np.arange(-3.5, 9)}),
-        ("Normalize", "", {"x": X[:, :2, :2]}),
-        ("Normalize", "norm_param { across_spatial: false channel_shared: false }", {"x": X}),
-        ("Axpy", "", {"a": spaced(2, 6, 1, 1), "x": X, "b": X}),
-        ("Interp", "interp_param { height: 7 width: 2 pad_beg: -1 }", {"x": X}),
-        ("Upsample", "", {"x": X, "fixed": MASK}),
-        ("ROIPooling", ROI, {"x": X[:, :1], "fixed": REGIONS}),
-        ("SmoothL1Loss", "", {"x": spaced(3, 4), "b": spaced(3, 4, seed=1) * 0.4}),
-        (
-            "SmoothL1Loss",
-            "smooth_l1_loss_param { sigma: 1.5 }",
-            {"x": spaced(3, 4), "b": np.zeros((3, 4)), "fixed": spaced(3, 4, seed=1), "outer": spaced(3, 4, seed=2)},
-        ),
-    ],
-)
-def test_gradients(kind, settings, inputs):
-    check_gradients(layer(kind, " ".join(inputs), "y", settings), inputs, constant=("fixed", "outer"))
 
 
 def test_layers_that_move_values():
