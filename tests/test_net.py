@@ -191,7 +191,7 @@ def test_bad_labels(label):
 
 
 def test_a_net_beyond_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("caffelite.memory.memory_limit", lambda: 2**30)
+    monkeypatch.setattr("caffelite.host.memory_limit", lambda: 2**30)
     with pytest.raises(CaffeError, match=r'needs 1\.5 GiB.*layer "big"'):
         build(source("x", 1, 20000), dense("x", "big", 20000))
     net = build(source("x", 1, 1, 4, 4), conv("x", "wide", 512))

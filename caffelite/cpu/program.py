@@ -19,7 +19,7 @@ from caffelite.cpu.kernels.outlet import Outlet
 from caffelite.cpu.ops import Call, Group, Host, Op, Statement
 from caffelite.cpu.tensor import Buffer, Tensor
 from caffelite.cpu.threads import Runner, Step
-from caffelite.memory import require_memory
+from caffelite.host import require_memory
 
 Successors = dict[Buffer, list[Buffer]]  # for a buffer that a pass writes, those that it may overwrite
 

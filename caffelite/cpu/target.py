@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,22 +9,13 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from caffelite.errors import require
+from caffelite.host import usable_cores
 
 
 def _setting(name: str) -> int | None:
     text = os.environ.get(name, "").partition(",")[0].strip()
     require(not text or (text.isdecimal() and int(text) > 0), f'{name} is "{text}"; it must be a whole number above 0')
     return int(text) if text else None
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _level2_floats() -> int:
@@ -53,7 +43,7 @@ PANEL = TILE_VECTORS * LANES
 LINE = 16  # floats in a cache line
 LEVEL2 = _level2_floats()
 
-CORES = _usable_cores()
+CORES = usable_cores()
 threads = _setting("CAFFELITE_THREADS") or min(CORES, _setting("OMP_NUM_THREADS") or CORES)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
+
+from caffelite.host import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,8 +20,7 @@ class Workers:
     """The threads start at the first job that needs them, and end when this object is collected."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count = min(cores, MAX_THREADS)
+        self._count = min(usable_cores(), MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._count, "caffelite-decode")
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -12,11 +12,11 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.rules import is_included
 from caffelite.graph.splits import Entry, with_splits
+from caffelite.host import require_memory
 from caffelite.layers import layer_class
 from caffelite.layers.base import MANY, BaseLayer, EagerLayer
 from caffelite.layers.planned import PlannedLayer
 from caffelite.log import log
-from caffelite.memory import require_memory
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
 
 UNNAMED_LOSS = "(automatic)"

@@ -17,9 +17,9 @@ from caffelite.cpu import Arena, Expr, Plan, Program, Tensor, sign
 from caffelite.errors import CaffeError
 from caffelite.graph.trace import ADD_TO_DIFFS, Sink
 from caffelite.graph.wiring import Parameter, Site
+from caffelite.host import require_memory
 from caffelite.layers.planned import Node, PlannedLayer
 from caffelite.log import log
-from caffelite.memory import require_memory
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.constraints import capped, check_limits, record_max_norm
 from caffelite.solvers.rules import RULES

@@ -16,7 +16,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 import caffe
-from caffelite import memory
+from caffelite import host
 
 WINDOW = "kernel_size: 3 stride: 2 pad: 1"
 LAYERS = [
@@ -118,7 +118,7 @@ def run(message, phase):
 
 def main(first, count):
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-    memory.memory_limit = lambda: 1 << 28
+    host.memory_limit = lambda: 1 << 28
     warnings.simplefilter("ignore", RuntimeWarning)
     np.seterr(all="ignore")
     caffe.init_log(3)

@@ -20,6 +20,7 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.cpu import target
 from caffelite.errors import CaffeError, import_extra, require
+from caffelite.host import allowed_cores
 from caffelite.launch import launch
 from caffelite.log import log
 
@@ -49,7 +50,7 @@ class World:
     def _share_cores(self) -> None:
         """Split the cores among the ranks of this host that the launcher has let run on them."""
         host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        own = allowed_cores()
         rivals = sum(bool(own & cores) for cores in host.allgather(own))
         host.Free()
         if not os.environ.get("CAFFELITE_THREADS"):
