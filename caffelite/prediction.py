@@ -11,7 +11,7 @@ from caffelite.blob import Array
 from caffelite.data.workers import Workers
 from caffelite.errors import require
 from caffelite.formats.text import PathLike, read_text
-from caffelite.methods.averaging import ThinnedNets
+from caffelite.methods.dropout.averaging import ThinnedNets
 from caffelite.net import Net
 from caffelite.preprocessing import Preprocessing
 
@@ -35,12 +35,14 @@ def read_labels(path: PathLike) -> list[str]:
 def detects(net: Net, blob: str | None = None) -> bool:
     """Whether this blob, or the net's last, comes from a DetectionOutput layer."""
     name = _scores_name(net, blob)
-    return any(site.message.type == "DetectionOutput" and name in site.message.top for site in net._wiring.sites)
+    return any(
+        instance.message.type == "DetectionOutput" and name in instance.message.top for instance in net.engine.instances
+    )
 
 
 def _scores_name(net: Net, blob: str | None) -> str:
     names = [name for name in net.blobs if name in net.outputs]
-    require(blob or names, f"{net._file.source} has no output")
+    require(blob or names, f"{net.engine.file.source} has no output")
     return blob or names[-1]
 
 
@@ -63,7 +65,8 @@ def predict(
     preprocessing, name, is_detector = preprocessing or Preprocessing(), _scores_name(net, blob), detects(net, blob)
     require(
         len(net.inputs) == 1,
-        f"{net._file.source} has {len(net.inputs)} inputs; predicting needs a deploy prototxt with one, for the image",
+        f"{net.engine.file.source} has {len(net.inputs)} inputs; "
+        "predicting needs a deploy prototxt with one, for the image",
     )
     require(top >= 1 and (batch_size is None or batch_size >= 1), "top and batch_size must be at least 1")
     require(not is_detector or samples is None, "boxes cannot be averaged over thinned nets; leave samples out")

@@ -10,7 +10,7 @@ from net_support import build, layer, source
 from solver_cases import make_solver
 
 import caffe
-from caffelite.profiling import profile
+from caffelite.execution.profiling import profile
 
 
 def passes(net, work):
@@ -19,7 +19,7 @@ def passes(net, work):
     names = net._layer_names
     return [
         (direction, " ".join(names[index] for index in (first, *time.fused)))
-        for (first, direction), time in profile(net, work, 1).items()
+        for (first, direction), time in profile(net.engine, work, 1).items()
     ]
 
 
@@ -45,7 +45,7 @@ RESIDUAL = (
 
 def steps(net, work):
     work()
-    return net._executor.profile(work)
+    return net.engine.profile(work)
 
 
 @pytest.mark.parametrize("size", [(2, 32, 12, 12), (3, 32, 17, 23)])

@@ -11,7 +11,7 @@ from caffelite.cli.flags import Parser, is_flag, with_flag_files
 from caffelite.errors import CaffeError, suggestion
 from caffelite.version import VERSION
 
-# Command `name` lives in `caffelite.cli.name`, which is imported only when it runs.
+# Command `name` lives in `caffelite.cli.commands.name`, which is imported only when it runs.
 GROUPS = {
     "Train and run": {
         "train": "train or fine-tune a net from a solver file",
@@ -66,7 +66,7 @@ def overview() -> str:
 
 
 def parser_for(command: str) -> Parser:
-    module = importlib.import_module(f"caffelite.cli.{command}")
+    module = importlib.import_module(f"caffelite.cli.commands.{command}")
     parser = Parser(prog=f"caffelite {command}", description=module.__doc__)
     module.add_arguments(parser)
     parser.set_defaults(run=module.run)

@@ -13,8 +13,8 @@ from caffelite.layers.base import REGISTRY, BaseLayer
 
 @cache
 def _registry() -> dict[str, type[BaseLayer]]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
     return REGISTRY
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from caffelite.blob import Array, BlobVec
 from caffelite.errors import CaffeError, require
 from caffelite.layers.base import EagerLayer, register
-from caffelite.log import log
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.support.log import log
 
 DATASETS = ("data", "label")
 CHUNK_BYTES = 2**16

@@ -16,7 +16,6 @@ from typing import Any
 from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
-from caffelite.log import log
 from caffelite.methods.feeding import FedSolver, Samples, collect, forward_each, in_batches
 from caffelite.methods.surgery import (
     Layers,
@@ -29,11 +28,12 @@ from caffelite.methods.surgery import (
     unused_name,
 )
 from caffelite.net import Net
-from caffelite.progress import progress_bar
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, SolverParameter
-from caffelite.seeds import set_random_seed
 from caffelite.solvers.nets import build_nets
 from caffelite.solvers.settings import Settings, SolverSource, check_settings, load_settings
+from caffelite.support.log import log
+from caffelite.support.progress import progress_bar
+from caffelite.support.seeds import set_random_seed
 
 CLASS_LOSSES = ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss")
 
@@ -61,7 +61,7 @@ class Side:
     """The training or the test net: its data layers, the rest, and which blobs hold scores and labels."""
 
     def __init__(self, net: Net) -> None:
-        layers = layers_in(net._file, net._state)
+        layers = layers_in(net.engine.file, net.engine.state)
         name_apart(layers, net)
         self.phase = net.phase
         self.sources = [layer for layer in layers if is_source(layer)]
@@ -69,7 +69,7 @@ class Side:
         self.shapes = {name: net.blobs[name].shape for name in read_from_outside(self.layers)}
         self.blob_counts = {name: len(blobs) for name, blobs in net.params.items()}
         losses = [layer for layer in self.layers if layer.type in CLASS_LOSSES and layer.bottom[1] in self.shapes]
-        with located(net._file.source):
+        with located(net.engine.file.source):
             require(losses, f"a study needs a classifier: one of {', '.join(CLASS_LOSSES)} on a data layer's labels")
             require(not net.inputs, "a study needs data layers, and this net has an Input layer")
             self.loss = losses[-1]

@@ -6,10 +6,10 @@ import os
 
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelite.solvers.settings import Settings
+from caffelite.support.log import log
 
 TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 
@@ -77,8 +77,8 @@ def build_nets(settings: Settings, observable: bool) -> tuple[Net, list[Net]]:
         log.info("Creating test net (#%d) specified by %s", index, _origin(*test))
         state = message.test_state[index] if message.test_state else NetState()
         test_net = _build(train_file if test is train else _read(settings, *test), TEST, state, observable)
+        test_net.share_with(net)
         if weights and test_net.params.keys() - net.params.keys():
             test_net.copy_from(*weights)
-        test_net.share_with(net)
         test_nets.append(test_net)
     return net, test_nets

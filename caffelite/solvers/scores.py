@@ -27,7 +27,7 @@ class Tally:
         self._totals: Scores = {}
 
     def run_batch(self) -> Scores:
-        loss = self.net._forward(0, len(self.net.layers) - 1)
+        loss = self.net.engine.forward_loss()
         scores = outputs(self.net)
         self._add(1, loss, scores)
         return scores

@@ -16,11 +16,11 @@ from caffelite.formats.solver_state import SolverSnapshot, read_solver_state, so
 from caffelite.formats.text import PathLike, open_input
 from caffelite.formats.weights import MAX_MESSAGE_BYTES, weights_size, write_weights, write_weights_hdf5
 from caffelite.formats.wire import piece_bytes
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.resume import DAMAGED, LayerStates, ResumeState
 from caffelite.solvers.settings import Settings
+from caffelite.support.log import log
 
 WEIGHTS, STATE = ".caffemodel", ".solverstate"
 RESUME_STATE_ROOM = 2**20  # bytes
@@ -119,7 +119,7 @@ class SnapshotFolder:
         if self._proved:
             return
         if not self._hdf5:
-            layers = net._stored_layers()
+            layers = net.engine.stored_layers()
             diffs = [arrays for _, arrays in layers] if self.settings.snapshot_diff else None
             state = SolverSnapshot(0, self.prefix, 0, history)
             size = max(weights_size(layers, diffs, net.name), solver_state_size(state) + RESUME_STATE_ROOM)
@@ -155,12 +155,12 @@ class SnapshotFolder:
     def write(self, net: Net, state: SolverSnapshot, losses: list[float], ranks: list[list[LayerStates]]) -> None:
         form = "HDF5" if self._hdf5 else "binary proto"
         state.learned_net, path = self.path(state.iter, WEIGHTS), self.path(state.iter, STATE)
-        diffs = [arrays for _, arrays in net._stored_layers("gradient")] if self.settings.snapshot_diff else None
+        diffs = [arrays for _, arrays in net.engine.stored_layers("gradient")] if self.settings.snapshot_diff else None
         try:
             self._move_earlier_run_aside()
             log.info("Snapshotting to %s file %s", form, state.learned_net)
             write = write_weights_hdf5 if self._hdf5 else write_weights
-            write(state.learned_net, net.name, net._stored_layers(), diffs)
+            write(state.learned_net, net.name, net.engine.stored_layers(), diffs)
             checksums = _file_checksum(state.learned_net), _history_checksum(state)
             state.resume_state = ResumeState(*checksums, losses, ranks[0], ranks[1:]).encode()
             log.info("Snapshotting solver state to %s file %s", form, path)

@@ -12,14 +12,11 @@ from typing import ClassVar
 
 from google.protobuf import text_format
 
-from caffelite import runtime
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.solver_state import SolverSnapshot
 from caffelite.formats.text import PathLike
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
-from caffelite.seeds import set_random_seed
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
 from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
@@ -28,8 +25,11 @@ from caffelite.solvers.scores import Scores, Tally, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
 from caffelite.solvers.signals import Effect
 from caffelite.solvers.snapshots import Pair, SnapshotFolder, read_pair
-from caffelite.solvers.team import join_team
-from caffelite.solvers.update import Route, Updater
+from caffelite.solvers.team import join_group
+from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.support import runtime
+from caffelite.support.log import log
+from caffelite.support.seeds import set_random_seed
 
 LATEST = "latest"
 
@@ -46,7 +46,7 @@ class Solver:
     type: ClassVar[str] = ""
 
     def __init__(self, solver_file: SolverSource, *, observable: bool = True) -> None:
-        self._team = team = join_team()
+        self._team = team = join_group()
         settings = load_settings(solver_file)
         self.param = param = settings.message
         if self.type:
@@ -67,7 +67,7 @@ class Solver:
         self.after_iteration: list[Callback] = []  # unlike `add_callback`, these cost the update no speed
         self.after_test: list[Callback] = []
         self.snapshots = SnapshotFolder(settings)
-        self._updater = Updater(param, self.net._wiring.parameters, team.route, observable or param.snapshot_diff)
+        self._updater = Updater(param, self.net.engine.parameters, team.route, observable or param.snapshot_diff)
         self._callbacks: list[tuple[Callback, Callback]] = []
         self._requests = team.requests
         self._losses: deque[float] = deque(maxlen=param.average_loss)
@@ -165,7 +165,7 @@ class Solver:
                 callback()
 
     def _forward(self, aloud: bool = False) -> float:
-        loss = diagnosis.forward_aloud(self.net) if aloud else self.net._forward(0, len(self.net.layers) - 1)
+        loss = diagnosis.forward_aloud(self.net) if aloud else self.net.engine.forward_loss()
         if not math.isfinite(loss):
             raise diagnosis.divergence(self.net, self.iter, loss)
         return loss
@@ -175,7 +175,7 @@ class Solver:
         display = self._due(param.display)
         aloud = display and param.debug_info
         # In another phase, the net would keep weights that it packed just before the update.
-        may_fuse = net.phase == TRAIN and not (self._callbacks or net._callbacks or aloud)
+        may_fuse = net.phase == TRAIN and not (self._callbacks or net.engine.callbacks or aloud)
         route = updater.begin(self._team.agree(may_fuse))
         for on_start, _ in self._callbacks:
             on_start()
@@ -188,7 +188,7 @@ class Solver:
             if aloud:
                 diagnosis.backward_aloud(net, sink)
             else:
-                net._backward(len(net.layers) - 1, 0, sink)
+                net.engine.backward(use=sink)
         route.complete()
         self._losses.append(self._team.average_pass(loss) / param.iter_size)
         if display:
@@ -197,7 +197,7 @@ class Solver:
             on_gradients_ready()
         self._finish_update(route)
 
-    def _finish_update(self, route: Route) -> None:
+    def _finish_update(self, route: UpdatePath) -> None:
         steps = steps_taken(self.param, self.iter, self._rate_steps)
         if steps != self._rate_steps and self.param.lr_policy == "multistep":
             log.info("MultiStep Status: Iteration %d, step = %d", self.iter, steps)

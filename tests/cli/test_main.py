@@ -8,7 +8,7 @@ import pytest
 
 from caffelite import cli
 from caffelite.errors import CaffeError
-from caffelite.log import log
+from caffelite.support.log import log
 from caffelite.version import VERSION
 
 DEFAULTS = {"files": [], "stage": "", "resize_width": 0, "scale": 1, "shuffle": False, "cache": True}
@@ -30,7 +30,7 @@ def command(monkeypatch):
     module.add_arguments = add_arguments
     module.run = lambda args: setattr(module, "args", {name: getattr(args, name) for name in DEFAULTS})
     for name in ("train", "test"):
-        monkeypatch.setitem(sys.modules, f"caffelite.cli.{name}", module)
+        monkeypatch.setitem(sys.modules, f"caffelite.cli.commands.{name}", module)
     return module
 
 

@@ -66,6 +66,13 @@ def test_training_lists_the_layers_left_out(weights, capsys):
     assert f'"fc2_new" has no weights in {weights}. Did you mean "fc2"?' in capsys.readouterr().err
 
 
+def test_a_net_with_a_loss_may_try_its_new_classifier(weights, capsys):
+    layers = X, source("label", 2), dense("x", "fc1", 4), dense("fc1", "fc2_new", 3)
+    net = build(*layers, layer("SoftmaxWithLoss", "fc2_new label", "loss"), weights=weights)
+    assert net.forward()["loss"] > 0
+    assert '"fc2_new" has no weights' in capsys.readouterr().err
+
+
 def test_inference_refuses_weights_that_were_never_set(weights):
     net = build(X, dense("x", "fc1", 4), dense("fc1", "new", 3), weights=weights)
     net.forward(end="fc1")

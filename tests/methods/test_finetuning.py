@@ -7,6 +7,7 @@ from PIL import Image
 import caffelite
 from caffelite.cli import main
 from caffelite.errors import CaffeError
+from caffelite.execution.engine import Engine
 from caffelite.formats.weights import read_weights
 from caffelite.methods import feeding
 from caffelite.methods.image_folder import ImageFolder
@@ -98,13 +99,13 @@ def test_layers_past_keep_start_afresh_and_the_others_from_their_weights():
 
 
 def test_the_frozen_prefix_sees_each_image_once(monkeypatch):
-    seen, run = [], Net._run_forward
+    seen, run = [], Engine.forward
 
-    def counting(net, start, end):
-        seen.extend([net.blobs["data"].num] if "c1" in net.params else [])
-        run(net, start, end)
+    def counting(engine, *layers):
+        seen.extend([engine.blobs["data"].num] if "c1" in engine.layer_names else [])
+        run(engine, *layers)
 
-    monkeypatch.setattr(Net, "_run_forward", counting)
+    monkeypatch.setattr(Engine, "forward", counting)
     caffelite.finetune("squeezed.prototxt", "old.caffemodel", "data", epochs=3, **QUICK)
     assert sum(seen) == 30
 

@@ -37,7 +37,7 @@ def caffelite(net_file, inputs, has_backward):
     passes = [lambda: net._forward(0, last), lambda: net._backward(last, 0)][: 1 + has_backward]
 
     def job():
-        return [sum(each.seconds for each in net._executor.profile(run) if index in each.layers) for run in passes]
+        return [sum(each.seconds for each in net.engine.profile(run) if index in each.layers) for run in passes]
 
     job()
     return job
