@@ -7,22 +7,29 @@ An axis of None fits any other.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from caffelite.blob import Array
 from caffelite.errors import CaffeError
+from caffelite.layers import layer_class, traits_of, types_with
+from caffelite.layers.traits import ALIGNED, GEOMETRY, WINDOWED, Trait, missing_geometry
 from caffelite.net_spec import Function, Top, layers
+from caffelite.proto.caffe_pb2 import LayerParameter
 
 CoordMap = tuple[int | None, Any, Any]
 
 IDENTITY: CoordMap = (None, 1, 0)
-PASS_THROUGH_LAYERS = [
-    *("AbsVal", "BNLL", "Clip", "ELU", "Exp", "Log", "Power", "PReLU", "ReLU", "ReLU6", "Sigmoid", "Swish", "TanH"),
-    *("BatchNorm", "Bias", "Dropout", "Eltwise", "LRN", "MVN", "Scale", "Split", "Threshold"),
-]
+
+
+def __getattr__(name: str) -> list[str]:
+    """pycaffe's list, to which scripts add their own types. It is made on demand, since that loads every layer."""
+    if name != "PASS_THROUGH_LAYERS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    types = globals()[name] = types_with(ALIGNED)
+    return types
 
 
 class UndefinedMapException(CaffeError):
@@ -37,47 +44,42 @@ class CropError(CaffeError, AssertionError):
     """No crop lines the blobs up. pycaffe asserts this, so scripts catch AssertionError."""
 
 
-def _settings(fn: Function) -> Mapping[str, Any]:
-    nested = (fn.params.get(name, {}) for name in ("convolution_param", "pooling_param", "crop_param"))
-    return {name: value for settings in (fn.params, *nested) for name, value in settings.items()}
-
-
-def _per_axis(settings: Mapping[str, Any], name: str, default: int) -> Array:
-    height, width = (f"{name.removesuffix('_size')}_{side}" for side in "hw")
-    if height in settings or width in settings:
-        return np.array([settings.get(height, default), settings.get(width, default)])
-    return np.array(settings.get(name, default), ndmin=1)
+def _message(fn: Function) -> LayerParameter:
+    message = LayerParameter(type=fn.type_name, bottom=[""] * len(fn.inputs))
+    fn.write_settings(message)
+    return message
 
 
 def conv_params(fn: Function) -> tuple[int, Array, Array, Array]:
     """The channel axis, stride, dilated kernel size and padding of a layer that slides a window."""
-    settings = _settings(fn)
-    kernel = _per_axis(settings, "kernel_size", 0)
-    if not kernel.all():
-        raise UndefinedMapException(f"a {fn.type_name} layer without a kernel size does not keep positions")
-    extent = _per_axis(settings, "dilation", 1) * (kernel - 1) + 1
-    return settings.get("axis", 1), _per_axis(settings, "stride", 1), extent, _per_axis(settings, "pad", 0)
+    message = _message(fn)
+    if not traits_of(message) & GEOMETRY:
+        raise UndefinedMapException(missing_geometry(message))
+    if not traits_of(message) & WINDOWED:
+        raise UndefinedMapException(f"a {fn.type_name} layer does not keep positions")
+    window = layer_class(fn.type_name).window_for(message, None)
+    axis = message.convolution_param.axis  # which reads as 1 in layers of other kinds
+    return axis, np.array(window.stride), np.array(window.extent), np.array(window.pad)
 
 
 def crop_params(fn: Function) -> tuple[int, Array]:
     """The first cropped axis and the offsets of a Crop layer."""
-    settings = _settings(fn)
-    return settings.get("axis", 2), _per_axis(settings, "offset", 0)
+    settings = _message(fn).crop_param
+    return settings.axis, np.array(settings.offset or [0], int)
 
 
 def coord_map(fn: Function) -> CoordMap:
     """The map from a layer's bottom to its top."""
-    if fn.type_name in PASS_THROUGH_LAYERS:
+    traits = traits_of(_message(fn))
+    if traits & ALIGNED or fn.type_name in globals().get("PASS_THROUGH_LAYERS", ()):
         return IDENTITY
     if fn.type_name == "Crop":
         first_axis, offset = crop_params(fn)
         return first_axis - 1, 1, -offset
-    if fn.type_name not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
-        raise UndefinedMapException(f"a {fn.type_name} layer does not keep positions")
     axis, stride, extent, pad = conv_params(fn)
     first_centre = (extent - 1) / 2 - pad
     window_to_centre = axis, stride, first_centre
-    return window_to_centre if fn.type_name == "Deconvolution" else inverse(window_to_centre)
+    return window_to_centre if Trait.TRANSPOSED in traits else inverse(window_to_centre)
 
 
 def compose(base_map: CoordMap, next_map: CoordMap) -> CoordMap:
@@ -93,17 +95,22 @@ def inverse(coord_map: CoordMap) -> CoordMap:
     return axis, 1 / scale, -shift / scale
 
 
-def _ancestors(top: Top) -> Iterator[tuple[Top, CoordMap]]:
-    """Each blob whose positions reach `top`, once and nearest first, with the map from it to `top`."""
+def _ancestors(top: Top, obstacles: set[str]) -> Iterator[tuple[Top, CoordMap]]:
+    """Each blob whose positions reach `top`, once and nearest first, with the map from it to `top`.
+
+    Where a layer ends the search, the reason is added to `obstacles`.
+    """
     seen, queue = {top}, deque([(top, IDENTITY)])
     while queue:
         blob, onward = queue.popleft()
         yield blob, onward
         try:
             through = compose(onward, coord_map(blob.fn))
-        except UndefinedMapException:
+        except UndefinedMapException as error:
+            obstacles.update([str(error)] if blob.fn.inputs else [])
             continue
-        for bottom in blob.fn.inputs[:1] if blob.fn.type_name == "Crop" else blob.fn.inputs:  # the second is a size
+        # Crop's second bottom gives only a size.
+        for bottom in blob.fn.inputs[:1] if blob.fn.type_name == "Crop" else blob.fn.inputs:
             if bottom not in seen:
                 seen.add(bottom)
                 queue.append((bottom, through))
@@ -111,11 +118,14 @@ def _ancestors(top: Top) -> Iterator[tuple[Top, CoordMap]]:
 
 def coord_map_from_to(top_from: Top, top_to: Top) -> CoordMap:
     """The map between two blobs, by way of one that both come from."""
-    to_source = dict(_ancestors(top_from))
-    for blob, to_target in _ancestors(top_to):
+    obstacles: set[str] = set()
+    to_source = dict(_ancestors(top_from, obstacles))
+    for blob, to_target in _ancestors(top_to, obstacles):
         if blob in to_source:
             return compose(to_target, inverse(to_source[blob]))
-    raise CaffeError("the two tops share no ancestor through layers that keep positions")
+    raise CaffeError(
+        "; ".join(["the two tops share no ancestor through layers that keep positions", *sorted(obstacles)])
+    )
 
 
 def crop(top_from: Top, top_to: Top) -> Top:

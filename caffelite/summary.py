@@ -14,16 +14,10 @@ from caffelite.graph.phases import is_included, net_state
 from caffelite.graph.wiring import LayerInstance, Wiring
 from caffelite.layers import layer_class
 from caffelite.layers.base import EagerLayer
+from caffelite.layers.settings import settings_with
 from caffelite.net import net_file
 from caffelite.proto.caffe_pb2 import TEST, BlobShape, LayerParameter, NetParameter
 from caffelite.support.log import log
-
-SETTINGS = {
-    "Data": "data_param",
-    "ImageData": "image_data_param",
-    "WindowData": "window_data_param",
-    "HDF5Data": "hdf5_data_param",
-}
 
 
 @dataclass(frozen=True)
@@ -100,7 +94,7 @@ def _opened_shapes(layer: LayerParameter) -> list[Sequence[int]]:
 def _implied_shape(layer: LayerParameter, cause: Exception) -> Shape:
     transform, images = layer.transform_param, layer.image_data_param
     height, width = transform.crop_size or images.new_height, transform.crop_size or images.new_width
-    batch = getattr(layer, SETTINGS.get(layer.type, "data_param")).batch_size
+    batch = (settings_with(layer, "batch_size") or layer.data_param).batch_size
     if not (batch and height and width):
         remedy = f"--input {layer.top[0]}={batch or 'N'},C,H,W"
         raise CaffeError(f"{str(cause).rstrip('.')}. To do without the data, give its shape: {remedy}") from None

@@ -15,12 +15,12 @@ from caffelite.graph.splits import Entry, with_splits
 from caffelite.layers import layer_class
 from caffelite.layers.base import MANY, BaseLayer, EagerLayer
 from caffelite.layers.planned import PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
 from caffelite.support.host import require_memory
 from caffelite.support.log import log
 
 UNNAMED_LOSS = "(automatic)"
-SHARING_TYPES = ("Split", "Flatten", "Reshape")
 
 
 @dataclass(eq=False)
@@ -48,6 +48,7 @@ class LayerInstance:
     learning: list[bool] = field(default_factory=list)  # for each parameter, whether this layer computes its gradient
     propagates: list[bool] = field(default_factory=list)  # the same for each bottom
     needs_backward: bool = False
+    exact: bool = False  # whether a later layer tells this one's zeros from rounding noise; see `mark_exact`
     first_shapes: list[Shape] = field(default_factory=list)  # of the tops, as the net was built
     first_flops: int = 0  # of a forward pass at those shapes
 
@@ -120,16 +121,17 @@ class Wiring:
             instance.apply_loss_weights()
 
     def _lend_values(self) -> None:
-        """As in Caffe, a write to such a layer's bottom shows in its tops, but not where a layer works in place."""
+        """As in Caffe, the tops of Split, Reshape and the like share the bottom's values, unless written in place."""
         writers = Counter(blob for instance in self.instances for blob in instance.tops)
         for instance in self.instances:
-            for top in instance.tops if instance.message.type in SHARING_TYPES else ():
+            for top in instance.tops if Trait.SHOWS_BOTTOM in instance.layer.traits else ():
                 if writers[top] == 1:
                     top.borrow(instance.bottoms[0])
 
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
         kind, names = layer_class(message.type), list(message.top)
-        if kind.is_loss and not names:
+        is_loss = Trait.LOSS in kind.traits_for(message)
+        if is_loss and not names:
             message.top.append(UNNAMED_LOSS)
         _check_count("bottom", len(message.bottom), kind.bottom_count, message.type)
         _check_count("top", len(message.top), kind.top_count, message.type)
@@ -142,12 +144,12 @@ class Wiring:
                 given in (0, count),
                 f"{name} is given {given} times; give it once for each {own} ({count}), or not at all",
             )
-        weights = list(message.loss_weight) or [float(kind.is_loss and not slot) for slot in range(len(message.top))]
+        weights = list(message.loss_weight) or [float(is_loss and not slot) for slot in range(len(message.top))]
         bottoms = BlobVec(self.blobs[name] for name in message.bottom)
         for name in message.bottom:
             self._unread.pop(name, None)
         tops = BlobVec(self._top(name, message.bottom) for name in names)
-        if kind.is_loss and not names:  # it counts towards the loss, but is no output
+        if is_loss and not names:  # it counts towards the loss, but is no output
             tops.append(Blob())
             self.blobs[UNNAMED_LOSS] = tops[0]
         bottom_shapes = [blob.shape for blob in bottoms]

@@ -9,6 +9,8 @@ from functools import cache
 from caffelite.errors import CaffeError, suggestion
 from caffelite.formats.forks import missing_layer
 from caffelite.layers.base import REGISTRY, BaseLayer
+from caffelite.layers.traits import Trait
+from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 @cache
@@ -27,3 +29,15 @@ def layer_class(type_name: str) -> type[BaseLayer]:
         unknown = f'the layer type "{type_name}" is unknown.{suggestion(type_name, _registry())}'
         raise CaffeError(missing_layer(type_name) or unknown)
     return _registry()[type_name]
+
+
+def types_with(traits: Trait) -> list[str]:
+    """The types that have one of these traits whatever their settings."""
+    return [name for name in layer_type_list() if _registry()[name].traits & traits]
+
+
+def traits_of(message: LayerParameter) -> Trait:
+    """The traits of a layer that is not built. An unknown type is no error, since a net may be about to lose it."""
+    if message.type in _registry():
+        return _registry()[message.type].traits_for(message)
+    return Trait.LOSS if message.type.endswith("Loss") else Trait.OPAQUE if message.bottom else Trait.SOURCE

@@ -24,11 +24,14 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 @register("ReLU")
 class ReLU(Pointwise):
+    traits = Trait.RECTIFIER
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.slope = message.relu_param.negative_slope
@@ -55,6 +58,8 @@ class ReLU(Pointwise):
 class PReLU(PlannedLayer):
     """ReLU with a learned slope below zero, for each channel or for all."""
 
+    traits = Trait.POINTWISE | Trait.RECTIFIER
+
     def setup(self, bottoms: list[Shape]) -> None:
         settings = self.message.prelu_param
         self.slopes = () if settings.channel_shared else bottoms[0][1:2]
@@ -79,6 +84,8 @@ class PReLU(PlannedLayer):
 
 @register("ELU")
 class ELU(Pointwise):
+    traits = Trait.RECTIFIER
+
     def value(self, x: Tensor) -> Expr:
         return where(x > 0, x, self.message.elu_param.alpha * (exp(x) - 1))
 
@@ -107,6 +114,8 @@ class TanH(Pointwise):
 
 @register("Swish")
 class Swish(Pointwise):
+    traits = Trait.RECTIFIER
+
     def value(self, x: Tensor) -> Expr:
         return x * sigmoid(self.message.swish_param.beta * x)
 
@@ -122,6 +131,8 @@ def softplus(x: Expr) -> Expr:
 
 @register("BNLL")
 class BNLL(Pointwise):
+    traits = Trait.RECTIFIER
+
     def value(self, x: Tensor) -> Expr:
         return softplus(x)
 
@@ -140,6 +151,10 @@ class AbsVal(Pointwise):
 
 @register("Clip")
 class Clip(Pointwise):
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        return cls.traits | Trait.RECTIFIER if message.clip_param.min == 0 else cls.traits
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         require(message.HasField("clip_param"), "Clip needs a clip_param with min and max")
@@ -154,6 +169,8 @@ class Clip(Pointwise):
 
 @register("Threshold")
 class Threshold(PlannedLayer):
+    traits = Trait.POINTWISE | Trait.TELLS_ZEROS
+
     def differentiable(self, bottom: int) -> bool:
         return False
 
@@ -187,6 +204,8 @@ class Exp(Pointwise):
 class Log(Pointwise):
     """The logarithm of scale * x + shift."""
 
+    traits = Trait.TELLS_ZEROS
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         settings = message.log_param
@@ -202,6 +221,11 @@ class Log(Pointwise):
 @register("Power")
 class Power(Pointwise):
     """(scale * x + shift) ^ power"""
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        exponent = message.power_param.power
+        return cls.traits if exponent >= 0 and exponent.is_integer() else cls.traits | Trait.TELLS_ZEROS
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -222,6 +246,8 @@ class Power(Pointwise):
 
 @register("ReLU6")
 class ReLU6(Pointwise):
+    traits = Trait.RECTIFIER
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.slope = message.relu6_param.negative_slope

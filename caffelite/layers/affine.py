@@ -10,12 +10,14 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import BiasParameter, LayerParameter, ScaleParameter
 
 
 class _Broadcasting(PlannedLayer):
     """The operand is the second bottom or else the first blob, and matches the bottom's axes from `axis` on."""
 
+    traits = Trait.POINTWISE
     bottom_count = (1, 2)
     settings: ScaleParameter | BiasParameter
 
@@ -98,6 +100,7 @@ class Bias(_Broadcasting):
 class Axpy(PlannedLayer):
     """SENet's `a * x + y`, where `a` has one value for each channel of each image."""
 
+    traits = Trait.POINTWISE
     bottom_count = (3, 3)
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:

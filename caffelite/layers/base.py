@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from caffelite.blob import Array, Blob, BlobVec, Shape, checked_shape
-from caffelite.errors import require
+from caffelite.errors import CaffeError, require
+from caffelite.ir.window import Window
 from caffelite.layers.fillers import Filler
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter
 
 MANY = 2**31  # as the upper end of a count of bottoms or tops
@@ -34,13 +36,23 @@ class BaseLayer:
 
     bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
     top_count: ClassVar[tuple[int, int]] = (1, 1)
-    is_loss: ClassVar[bool] = False  # its first top is added if missing, and has loss weight 1 by default
+    traits = Trait.NONE  # on the class, those that hold for any settings; on a layer, all that `traits_for` found
     learns: ClassVar[bool] = True  # False where the blobs are statistics that no solver may touch
 
     def __init__(self, message: LayerParameter) -> None:
         self.message = message
         self.name, self.type, self.phase = message.name, message.type, message.phase
-        self.blobs = BlobVec()
+        self.blobs, self.traits = BlobVec(), self.traits_for(message)
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        """Override this where traits depend on the settings, which have not been checked yet."""
+        return cls.traits if message.bottom or cls.bottom_count[0] else cls.traits | Trait.SOURCE
+
+    @classmethod
+    def window_for(cls, message: LayerParameter, axes: int | None) -> Window:
+        """The window of a SLIDING or TRANSPOSED layer, over `axes` spatial axes, or None if that is unknown."""
+        raise CaffeError(f'the layer type "{message.type}" is SLIDING or TRANSPOSED, so its class needs `window_for`')
 
     @property
     def public(self) -> Any:

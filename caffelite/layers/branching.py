@@ -11,6 +11,7 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import EltwiseParameter, LayerParameter
 
 
@@ -39,6 +40,7 @@ def cut(whole: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
 
 @register("Split")
 class Split(PlannedLayer):
+    traits = Trait.POINTWISE | Trait.SHOWS_BOTTOM
     top_count = (1, MANY)
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
@@ -53,7 +55,13 @@ class Split(PlannedLayer):
 
 @register("Concat")
 class Concat(PlannedLayer):
+    traits = Trait.MOVES_VALUES
     bottom_count = (1, MANY)
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        spatial = is_spatial(message.concat_param.axis) or is_spatial(message.concat_param.concat_dim)
+        return cls.traits if spatial else cls.traits | Trait.KEEPS_POSITIONS
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -78,6 +86,7 @@ class Concat(PlannedLayer):
 class Eltwise(PlannedLayer):
     """The weighted sum, the product or the maximum of its bottoms."""
 
+    traits = Trait.POINTWISE
     bottom_count = (2, MANY)
 
     def __init__(self, message: LayerParameter) -> None:

@@ -11,24 +11,19 @@ from caffelite.blob import Shape, checked_shape
 from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
-from caffelite.proto.caffe_pb2 import ConvolutionParameter, LayerParameter
-
-
-def _per_axis(settings: ConvolutionParameter, field: str, axes: int, default: int | None) -> Shape:
-    values, prefix = list(getattr(settings, field)), field.removesuffix("_size")
-    pair = (f"{prefix}_h", f"{prefix}_w")
-    if field != "dilation" and any(settings.HasField(name) for name in pair):  # type: ignore[arg-type]
-        require(axes == 2, f"{pair[0]} and {pair[1]} need 2 spatial axes, and the bottom has {axes}")
-        require(not values, f"give either {field}, or {pair[0]} and {pair[1]}")
-        values = [getattr(settings, name) for name in pair]
-    require(values or default is not None, f"convolution_param needs a {field}")
-    require(len(values) in (0, 1, axes), f"{field} is given {len(values)} times for {axes} spatial axes")
-    require(field == "pad" or all(values), f"{field} must be above 0 on every axis, not {values}")
-    return tuple(values if len(values) == axes else (values or [default]) * axes)
+from caffelite.layers.settings import read_window
+from caffelite.layers.traits import Trait
+from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 class _Sliding(PlannedLayer):
     """Axes before `axis` are the batch, and those after it are spatial."""
+
+    traits = Trait.SLIDING
+
+    @classmethod
+    def window_for(cls, message: LayerParameter, axes: int | None) -> Window:
+        return read_window(message.convolution_param, axes)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -37,10 +32,7 @@ class _Sliding(PlannedLayer):
     def setup(self, bottoms: list[Shape]) -> None:
         self.axis = canonical_axis(self.settings.axis, bottoms[0])
         self.channels, self.axes = bottoms[0][self.axis], len(bottoms[0])
-        fields = (("kernel_size", None), ("stride", 1), ("pad", 0), ("dilation", 1))
-        self.window = Window(
-            *(_per_axis(self.settings, name, self.axes - self.axis - 1, default) for name, default in fields)
-        )
+        self.window = self.window_for(self.message, self.axes - self.axis - 1)
         # With no spatial axis, the kernels still get one.
         self._window = self.window if self.window.kernel else Window((1,), (1,), (0,), (1,))
 
@@ -63,6 +55,7 @@ class _Sliding(PlannedLayer):
 
 @register("Convolution")
 class Convolution(_Sliding):
+    traits = Trait.SLIDING | Trait.WEIGHTED
     bottom_count = top_count = (1, MANY)
 
     def setup(self, bottoms: list[Shape]) -> None:
@@ -137,6 +130,8 @@ class DepthwiseConvolution(Convolution):
 @register("Deconvolution")
 class Deconvolution(Convolution):
     """Convolution with the forward and backward passes swapped."""
+
+    traits = Trait.TRANSPOSED | Trait.WEIGHTED
 
     def _filter_counts(self) -> Shape:
         return self.channels, self.outputs // self.groups

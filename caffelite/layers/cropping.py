@@ -12,12 +12,19 @@ from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.branching import cut, join, zero_gradients
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 @register("Slice")
 class Slice(PlannedLayer):
+    traits = Trait.MOVES_VALUES
     top_count = (1, MANY)
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        spatial = is_spatial(message.slice_param.axis) or is_spatial(message.slice_param.slice_dim)
+        return cls.traits if spatial else cls.traits | Trait.KEEPS_POSITIONS
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -55,6 +62,7 @@ class Slice(PlannedLayer):
 class Crop(PlannedLayer):
     """Cuts the first bottom to the second one's size, from `axis` on."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count = (2, 2)
 
     def offsets(self, shape: Shape, size: Shape) -> list[int]:
@@ -89,6 +97,8 @@ class Crop(PlannedLayer):
 @register("CropCenter")
 class CropCenter(PlannedLayer):
     """Drops `crop_size` values from both ends of each axis."""
+
+    traits = Trait.MOVES_VALUES
 
     @property
     def margins(self) -> Sequence[int]:

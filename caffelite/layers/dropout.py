@@ -8,12 +8,15 @@ from caffelite.backends.cpu import Plan, Tensor, uniform, where
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter
 
 
 @register("Dropout")
 class Dropout(Stochastic):
     """Zeroes a random share of its input while training, and scales so that both phases have the same mean."""
+
+    traits = Trait.POINTWISE | Trait.GAIN
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)

@@ -12,6 +12,7 @@ from caffelite.errors import require
 from caffelite.layers.base import MANY, EagerLayer, register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -33,6 +34,8 @@ def _sum_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
 @register("Embed")
 class Embed(PlannedLayer):
     """A learned vector for each index."""
+
+    traits = Trait.WHOLE_IMAGE
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -67,6 +70,7 @@ class Embed(PlannedLayer):
 class BatchReindex(PlannedLayer):
     """The samples of the first bottom that the second one lists."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count = (2, 2)
 
     def differentiable(self, bottom: int) -> bool:
@@ -89,6 +93,7 @@ class BatchReindex(PlannedLayer):
 class Filter(EagerLayer):
     """Keeps the samples of each bottom for which the last bottom is not zero."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count, top_count = (2, MANY), (1, MANY)
 
     def differentiable(self, bottom: int) -> bool:

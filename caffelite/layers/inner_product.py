@@ -10,11 +10,14 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 @register("InnerProduct")
 class InnerProduct(PlannedLayer):
+    traits = Trait.WHOLE_IMAGE | Trait.WEIGHTED
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = message.inner_product_param

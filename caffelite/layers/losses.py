@@ -16,6 +16,7 @@ from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.softmax import softmax
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import HingeLossParameter, LayerParameter, LossParameter
 
 LEAST_PROBABILITY = 1e-20  # keeps logarithms finite
@@ -46,7 +47,8 @@ def _checked_labels(plan: Plan, labels: Tensor, classes: int) -> Tensor:
 
 
 class _Loss(PlannedLayer):
-    bottom_count, is_loss = (2, 2), True
+    traits = Trait.LOSS
+    bottom_count = (2, 2)
 
     def differentiable(self, bottom: int) -> bool:
         return bottom == 0
@@ -104,6 +106,8 @@ class SigmoidCrossEntropyLoss(_ElementwiseLoss):
 
 class _SampleLoss(_Loss):
     """Takes each sample's values as the scores of its classes."""
+
+    traits = Trait.LOSS | Trait.CLASS_LOSS
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         label_shape(_rows(bottoms[0]), 1, bottoms[1])

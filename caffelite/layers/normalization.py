@@ -21,12 +21,15 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, LRNParameter
 
 
 @register("LRN")
 class LRN(PlannedLayer):
     """Divides each value by a power of the mean square around it, over neighbouring channels or pixels."""
+
+    traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING | Trait.GAIN
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -68,6 +71,7 @@ class LRN(PlannedLayer):
 class BatchNorm(PlannedLayer):
     """Standardises each channel. The blobs are decayed sums of means and of variances, and those sums' weight."""
 
+    traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING
     learns = False
 
     def __init__(self, message: LayerParameter) -> None:
@@ -122,10 +126,17 @@ class BatchNorm(PlannedLayer):
             plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), tensors.top_shapes[0])
         ]
 
+    def backward_with_fixed_statistics(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        """dx = dy / deviation, as if the mean and the variance did not depend on the batch."""
+        y, factor = tensors.saved
+        return [plan.reshape(plan.compute(plan.reshape(diffs[0], y.shape) * factor, y.order), tensors.top_shapes[0])]
+
 
 @register("MVN")
 class MVN(PlannedLayer):
     """Standardises each channel of each sample, or each whole sample. The top always has 4 axes, as in Caffe."""
+
+    traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -159,6 +170,8 @@ class MVN(PlannedLayer):
 @register("Normalize")
 class Normalize(PlannedLayer):
     """SSD's division by the L2 norm of each position or each sample, followed by a learned scale."""
+
+    traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)

@@ -11,6 +11,7 @@ import numpy as np
 from caffelite.backends.cpu import Expr, Plan, Tensor
 from caffelite.blob import Shape
 from caffelite.layers.base import BaseLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 from caffelite.support.seeds import new_seed
 
@@ -65,6 +66,9 @@ class PlannedLayer(BaseLayer):
 class Pointwise(PlannedLayer):
     """A function of each value alone, given by its two formulas."""
 
+    def __init_subclass__(cls) -> None:
+        cls.traits |= Trait.POINTWISE
+
     def value(self, x: Tensor) -> Expr:
         raise NotImplementedError
 
@@ -81,6 +85,10 @@ class Pointwise(PlannedLayer):
 
 class Stochastic(PlannedLayer):
     """A layer whose random numbers are `uniform(tensor, self.key)`. The key follows from the seed and the pass."""
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        return super().traits_for(message) | Trait.RANDOM
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)

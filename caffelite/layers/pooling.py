@@ -15,15 +15,18 @@ from caffelite.layers import stochastic_pooling
 from caffelite.layers.base import register
 from caffelite.layers.branching import combined, cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
+from caffelite.layers.settings import per_axis, read_window
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, PoolingParameter
 
 
 def _pair(settings: PoolingParameter, field: str) -> Shape:
-    prefix = field.removesuffix("_size")
-    names = (f"{prefix}_h", f"{prefix}_w")
-    given = [settings.HasField(name) for name in (field, *names)]  # type: ignore[arg-type]
-    require(given[1] == given[2] and not all(given), f"give either {field}, or both {names[0]} and {names[1]}")
-    return tuple(getattr(settings, name if given[1] else field) for name in names)
+    values = per_axis(settings, field) or (getattr(settings, field),)
+    return values[0], values[-1]
+
+
+def _randomness(method: int) -> Trait:
+    return Trait.RANDOM if method == PoolingParameter.STOCHASTIC else Trait.NONE
 
 
 def pooled_size(size: Shape, window: Window, round_up: bool = True) -> Shape:
@@ -112,6 +115,15 @@ class Pooling(_Pools):
 
     top_count = (1, 2)
 
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        settings = message.pooling_param
+        return (Trait.WHOLE_IMAGE if settings.global_pooling else Trait.SLIDING) | _randomness(settings.pool)
+
+    @classmethod
+    def window_for(cls, message: LayerParameter, axes: int | None) -> Window:
+        return read_window(message.pooling_param, axes)
+
     def __init__(self, message: LayerParameter) -> None:
         settings = message.pooling_param
         super().__init__(message, settings.pool)
@@ -149,6 +161,10 @@ class Pooling(_Pools):
 @register("SPP")
 class SPP(_Pools):
     """Pools into 1, 2 x 2, 4 x 4... bins, and joins them into one vector for each image."""
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        return Trait.WHOLE_IMAGE | _randomness(message.spp_param.pool)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message, message.spp_param.pool)

@@ -12,6 +12,7 @@ from typing import Any
 from caffelite.blob import BlobVec
 from caffelite.errors import CaffeError, require, suggestion
 from caffelite.layers.base import MANY, EagerLayer, register
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -87,6 +88,7 @@ def _find_class(module_name: str, class_name: str) -> type[Layer]:
 class Python(EagerLayer):
     """Holds the user's object instead of being it, so that none of its names can collide with ours."""
 
+    traits = Trait.OPAQUE
     bottom_count = top_count = (0, MANY)
 
     def __init__(self, message: LayerParameter) -> None:

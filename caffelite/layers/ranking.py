@@ -14,11 +14,14 @@ from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.branching import join
 from caffelite.layers.labels import class_indices, class_numbers, label_shape
 from caffelite.layers.planned import LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 class _Ranking(PlannedLayer):
     """Of equal scores the later one ranks higher, as in Caffe."""
+
+    traits = Trait.WHOLE_IMAGE
 
     def differentiable(self, bottom: int) -> bool:
         return False

@@ -18,6 +18,7 @@ from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.branching import cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -69,6 +70,7 @@ class _Cell(NamedTuple):
 class LSTMUnit(PlannedLayer):
     """One LSTM step without its products: from the memory, the gates' inputs and `cont`, the new memory and output."""
 
+    traits = Trait.WHOLE_IMAGE
     bottom_count, top_count = (3, 3), (2, 2)
 
     def differentiable(self, bottom: int) -> bool:
@@ -103,6 +105,7 @@ class _Unrolled(NamedTuple):
 class _Recurrent(PlannedLayer):
     """The bottoms are the sequence, `cont`, perhaps a static input, and with `expose_hidden` the first state."""
 
+    traits = Trait.WHOLE_IMAGE
     bottom_count, top_count, repeatable = (2, 5), (1, 3), False
     gate_count: ClassVar[int]
     state_count: ClassVar[int]  # the hidden state comes first

@@ -9,11 +9,14 @@ from caffelite.backends.cpu import Plan, Tensor, sign
 from caffelite.blob import Shape
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, ReductionParameter
 
 
 @register("Reduction")
 class Reduction(PlannedLayer):
+    traits = Trait.WHOLE_IMAGE
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         settings = message.reduction_param

@@ -12,6 +12,7 @@ from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -26,6 +27,7 @@ def _places(mask: Array, shape: Shape) -> Array:
 class Upsample(PlannedLayer):
     """SegNet's unpooling: puts each value where the mask of a MAX pooling layer says, and zeros elsewhere."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count = (2, 2)
 
     def __init__(self, message: LayerParameter) -> None:
@@ -70,6 +72,7 @@ class Upsample(PlannedLayer):
 class Interp(PlannedLayer):
     """DeepLab's bilinear resizing, which keeps the corner pixels in place. A second bottom may give the size."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count = (1, 2)
 
     def __init__(self, message: LayerParameter) -> None:

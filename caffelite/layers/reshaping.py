@@ -10,10 +10,13 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 class _Reshaping(PlannedLayer):
+    traits = Trait.MOVES_VALUES | Trait.SHOWS_BOTTOM
+
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         return [plan.reshape(tensors.bottoms[0], tensors.top_shapes[0])]
 
@@ -61,6 +64,8 @@ class Reshape(_Reshaping):
 
 @register("Tile")
 class Tile(PlannedLayer):
+    traits = Trait.MOVES_VALUES
+
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.axis, self.tiles = message.tile_param.axis, message.tile_param.tiles
@@ -88,6 +93,8 @@ class Tile(PlannedLayer):
 @register("Permute")
 class Permute(PlannedLayer):
     """Reorders the axes. Those that `order` leaves out follow in their old order."""
+
+    traits = Trait.MOVES_VALUES
 
     def order(self, shape: Shape) -> list[int]:
         given = list(self.message.permute_param.order)
@@ -118,6 +125,8 @@ def _interleave(plan: Plan, x: Tensor, groups: int) -> Tensor:
 @register("ShuffleChannel")
 class ShuffleChannel(PlannedLayer):
     """Takes one channel from each group in turn."""
+
+    traits = Trait.KEEPS_POSITIONS
 
     @property
     def groups(self) -> int:

@@ -12,6 +12,7 @@ from caffelite.blob import Array, Shape
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
@@ -26,6 +27,13 @@ def softmax(plan: Plan, x: Tensor, axis: int) -> Tensor:
 
 @register("Softmax")
 class Softmax(PlannedLayer):
+    traits = Trait.PROBABILITIES
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        mixes_positions = Trait.LOSS in cls.traits or is_spatial(message.softmax_param.axis)
+        return cls.traits | (Trait.WHOLE_IMAGE if mixes_positions else Trait.KEEPS_POSITIONS)
+
     def axis(self, shape: Shape) -> int:
         return canonical_axis(self.message.softmax_param.axis, shape)
 
@@ -45,7 +53,8 @@ class Softmax(PlannedLayer):
 class SoftmaxWithLoss(Softmax):
     """The mean negative log probability of the labels. A second top gives the probabilities."""
 
-    bottom_count, top_count, is_loss = (2, 2), (1, 2), True
+    traits = Trait.LOSS | Trait.CLASS_LOSS
+    bottom_count, top_count = (2, 2), (1, 2)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)

@@ -16,6 +16,8 @@ from typing import Any
 from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
+from caffelite.layers import traits_of, types_with
+from caffelite.layers.traits import Trait
 from caffelite.methods.feeding import FedSolver, Samples, collect, forward_each, in_batches
 from caffelite.methods.surgery import (
     Layers,
@@ -34,8 +36,6 @@ from caffelite.solvers.settings import Settings, SolverSource, check_settings, l
 from caffelite.support.log import log
 from caffelite.support.progress import progress_bar
 from caffelite.support.seeds import set_random_seed
-
-CLASS_LOSSES = ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss")
 
 
 def digest(*parts: bytes) -> str:
@@ -68,9 +68,10 @@ class Side:
         self.layers = [layer for layer in layers if not is_source(layer)]
         self.shapes = {name: net.blobs[name].shape for name in read_from_outside(self.layers)}
         self.blob_counts = {name: len(blobs) for name, blobs in net.params.items()}
-        losses = [layer for layer in self.layers if layer.type in CLASS_LOSSES and layer.bottom[1] in self.shapes]
+        losses = [each for each in self.layers if Trait.CLASS_LOSS in traits_of(each) and each.bottom[1] in self.shapes]
         with located(net.engine.file.source):
-            require(losses, f"a study needs a classifier: one of {', '.join(CLASS_LOSSES)} on a data layer's labels")
+            kinds = ", ".join(types_with(Trait.CLASS_LOSS))
+            require(losses, f"a study needs a classifier: one of {kinds} on a data layer's labels")
             require(not net.inputs, "a study needs data layers, and this net has an Input layer")
             self.loss = losses[-1]
             self.scores, self.labels = self.loss.bottom[:2]
@@ -129,7 +130,8 @@ class Experiment:
 
     def scoring_net(self, trained: Net, layers: Layers) -> Net:
         """A net of these test layers that gives probabilities, on the very weights of the trained one."""
-        kind = "Power" if self.test.loss.type == "MultinomialLogisticLoss" else "Softmax"  # Power alone copies
+        # That loss reads probabilities already, and a Power layer without settings copies them.
+        kind = "Power" if self.test.loss.type == "MultinomialLogisticLoss" else "Softmax"
         last = LayerParameter(name=self.probabilities, type=kind, bottom=[self.test.scores], top=[self.probabilities])
         layers = [*needed_for(layers, last.bottom), last]
         inputs = {name: self.test.shapes[name] for name in read_from_outside(layers)}

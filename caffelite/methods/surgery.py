@@ -9,13 +9,16 @@ from caffelite.blob import Shape
 from caffelite.errors import located
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.phases import is_included
+from caffelite.layers import traits_of
+from caffelite.layers.traits import Trait
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState
 
 Layers = list[LayerParameter]
 
-# Their parameters count with the layer before them, so that "the first n layers" means what it does in the papers.
-COMPANIONS = ("BatchNorm", "Scale", "Bias", "PReLU", "Normalize")
+# The blobs of such layers, as of BatchNorm, Scale and PReLU, count with the weighted layer before them.
+# "The first n layers" then means what it does in the papers.
+COMPANION = Trait.POINTWISE | Trait.NORMALISING
 
 
 def layers_in(file: NetFile, state: NetState) -> Layers:
@@ -30,7 +33,12 @@ def layers_in(file: NetFile, state: NetState) -> Layers:
 
 
 def is_source(layer: LayerParameter) -> bool:
-    return not layer.bottom and layer.type != "Parameter"
+    return Trait.SOURCE in traits_of(layer)
+
+
+def has_filters(layer: LayerParameter) -> bool:
+    """Whether each unit matches its weights against its input, as in Convolution and InnerProduct."""
+    return traits_of(layer) & (Trait.WEIGHTED | Trait.TRANSPOSED) == Trait.WEIGHTED
 
 
 def needed_for(layers: Sequence[LayerParameter], blobs: Iterable[str]) -> Layers:
@@ -61,7 +69,7 @@ def unused_name(name: str, layers: Iterable[LayerParameter]) -> str:
 
 
 def name_apart(layers: Layers, net: Net) -> None:
-    """Rename each layer that has no blobs but a weighted layer's name, as a ReLU may, so that names tell them apart."""
+    """Rename each layer without blobs that shares its name with a weighted one, as a ReLU may with its Convolution."""
     weighted = {
         (instance.message.name, instance.message.type) for instance in net.engine.instances if instance.layer.blobs
     }
@@ -84,7 +92,7 @@ def weighted_layers(layers: Iterable[LayerParameter], has_blobs: Collection[str]
     has_own = False  # a companion at the very start waits for the first layer
     for layer in layers:
         if layer.name in has_blobs:
-            if layer.type not in COMPANIONS:
+            if not traits_of(layer) & COMPANION:
                 groups += [[]] * has_own
                 has_own = True
                 groups[-1].insert(0, layer.name)

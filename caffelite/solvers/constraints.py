@@ -8,8 +8,9 @@ from caffelite.backends.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt
 from caffelite.backends.cpu.kernels.row_norms import limit_row_norms
 from caffelite.errors import located, require
 from caffelite.graph.wiring import Parameter
-from caffelite.layers.convolution import Convolution, Deconvolution
+from caffelite.layers.convolution import Deconvolution
 from caffelite.layers.inner_product import InnerProduct
+from caffelite.layers.traits import Trait
 
 
 def check_limits(parameter: Parameter) -> None:
@@ -21,10 +22,9 @@ def check_limits(parameter: Parameter) -> None:
         for name in ("lr_mult", "decay_mult"):
             require(math.isfinite(getattr(spec, name)), f"{name} is {getattr(spec, name)}; it must be a finite number")
         require(
-            not spec.max_norm
-            or (isinstance(owner.layer, (InnerProduct, Convolution)) and parameter.blob is owner.layer.blobs[0]),
-            "max_norm is for the weights of InnerProduct, Convolution and Deconvolution, in the first param block; "
-            "max_abs works on any parameter",
+            not spec.max_norm or (Trait.WEIGHTED in owner.layer.traits and parameter.blob is owner.layer.blobs[0]),
+            "max_norm is for the weights of InnerProduct, Convolution and other layers with Trait.WEIGHTED, "
+            "in the first param block; max_abs works on any parameter",
         )
 
 

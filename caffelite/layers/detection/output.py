@@ -10,6 +10,7 @@ import numpy as np
 from caffelite.blob import Array, BlobVec
 from caffelite.errors import CaffeError, require
 from caffelite.layers.base import EagerLayer, overwrite, register
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, PriorBoxParameter
 
 MAX_CLASSES = 2**20
@@ -42,6 +43,7 @@ def _greedy(conflicts: Array) -> list[int]:
 class DetectionOutput(EagerLayer):
     """Bottoms: offsets, scores, prior boxes. Each row of the top is: image, label, score, left, top, right, bottom."""
 
+    traits = Trait.WHOLE_IMAGE
     bottom_count = (3, 4)  # a fourth is the image, which bounds boxes that are in pixels
 
     def __init__(self, message: LayerParameter) -> None:

@@ -12,6 +12,8 @@ from caffelite.blob import Array, Shape
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.settings import per_axis
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, PriorBoxParameter
 
 
@@ -34,30 +36,25 @@ def _box_sizes(settings: PriorBoxParameter) -> list[tuple[float, float]]:
     return sizes
 
 
-def _width_and_height(settings: PriorBoxParameter, both: str, prefix: str) -> tuple[float, ...] | None:
-    given = {field.name: value for field, value in settings.ListFields()}
-    pair = (f"{prefix}_w", f"{prefix}_h")
-    if given.keys().isdisjoint(pair):
-        values = (given[both],) * 2 if both in given else None
-    else:
-        require(both not in given and given.keys() >= {*pair}, f"give either {both}, or both {pair[1]} and {pair[0]}")
-        values = tuple(given[name] for name in pair)
-    require(values is None or min(values) > 0, f"{both} must be above 0")
-    return values
+def _width_and_height(settings: PriorBoxParameter, field: str) -> tuple[float, float] | None:
+    values = per_axis(settings, field)
+    require(all(value > 0 for value in values), f"{field} must be above 0")
+    return (values[-1], values[0]) if values else None
 
 
 @register("PriorBox")
 class PriorBox(PlannedLayer):
     """Boxes around each position of a feature map, as shares of the image. Only the bottoms' sizes matter."""
 
+    traits = Trait.WHOLE_IMAGE
     bottom_count = (2, 2)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.prior_box_param
         self.sizes = np.array(_box_sizes(settings))
-        self.image = _width_and_height(settings, "img_size", "img")
-        self.step = _width_and_height(settings, "step", "step")
+        self.image = _width_and_height(settings, "img_size")
+        self.step = _width_and_height(settings, "step")
         self.variance = list(settings.variance) or [0.1]
         require(len(self.variance) in (1, 4) and min(self.variance) > 0, "give 1 or 4 variances, all above 0")
 

@@ -13,6 +13,7 @@ from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -35,6 +36,7 @@ def _pixels(images: Array) -> Array:
 class ROIPooling(PlannedLayer):
     """The maxima over a grid of bins in each region. A region is: image, left, top, right, bottom."""
 
+    traits = Trait.MOVES_VALUES
     bottom_count = (2, 2)
 
     def __init__(self, message: LayerParameter) -> None:
@@ -101,7 +103,8 @@ class ROIPooling(PlannedLayer):
 class SmoothL1Loss(PlannedLayer):
     """Quadratic near zero and linear beyond. A third bottom weights the differences, and a fourth the losses."""
 
-    bottom_count, is_loss = (2, 4), True
+    traits = Trait.LOSS
+    bottom_count = (2, 4)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)

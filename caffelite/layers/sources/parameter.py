@@ -8,6 +8,8 @@ from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Shape
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.traits import Trait
+from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 @register("Parameter")
@@ -15,6 +17,10 @@ class Parameter(PlannedLayer):
     """Shows a learned blob as a top."""
 
     bottom_count = (0, 0)
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        return Trait.WHOLE_IMAGE  # no SOURCE: its top is a part of the model, not data
 
     def setup(self, bottoms: list[Shape]) -> None:
         self.shape = tuple(self.message.parameter_param.shape.dim)

@@ -15,6 +15,8 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
+from caffelite.layers import traits_of
+from caffelite.layers.traits import Trait
 from caffelite.methods.dropout.averaging import ThinnedNets
 from caffelite.methods.experiment import Experiment, Runs
 from caffelite.methods.feeding import Samples, Score, collect, in_batches, rows_of, score, shuffled_rows, size_of
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
 
 DEFAULT_DECAY, DEFAULT_MAX_NORM = 0.0005, 3.0
 SAMPLE_COUNTS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
-TAKES_MAX_NORM = ("InnerProduct", "Convolution", "Deconvolution")
 
 
 class Variant(NamedTuple):
@@ -118,11 +119,11 @@ def with_dropout(layers: Layers) -> Layers:
     result: Layers = []
     after_weights = False
     for layer in copy.deepcopy(layers):
-        if layer.type == "InnerProduct" and after_weights:
+        if Trait.WEIGHTED | Trait.WHOLE_IMAGE in traits_of(layer) and after_weights:
             name = unused_name(f"{layer.name}_dropout", layers)
             result.append(LayerParameter(name=name, type="Dropout", bottom=layer.bottom, top=[name]))
             layer.bottom[0] = name
-        after_weights |= layer.type in TAKES_MAX_NORM
+        after_weights |= Trait.WEIGHTED in traits_of(layer)
         result.append(layer)
     return result
 
@@ -139,7 +140,7 @@ def variant_of(layers: Layers, variant: Variant, max_norm: float | None = None) 
         if not variant.max_norm:
             for spec in layer.param:
                 spec.ClearField("max_norm")
-        elif layer.type in TAKES_MAX_NORM and (max_norm or not has_limits):
+        elif Trait.WEIGHTED in traits_of(layer) and (max_norm or not has_limits):
             (layer.param[0] if layer.param else layer.param.add()).max_norm = max_norm or DEFAULT_MAX_NORM
     return layers
 
@@ -183,7 +184,7 @@ class _Trainer:
         )
 
     def _averaged(self, net: Net) -> list[tuple[int, Score]]:
-        """Each count's mean goes on from the one before."""
+        """The score for each count of thinned nets. A larger count reuses the nets of the smaller ones."""
         experiment, thinned = self.experiment, ThinnedNets(net)
         samples, total, scores = experiment.test_samples, np.zeros(()), []
         for done, count in zip([0, *self.counts], self.counts):

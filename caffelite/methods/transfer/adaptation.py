@@ -11,10 +11,14 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import read_weights
+from caffelite.layers import traits_of
+from caffelite.layers.settings import settings_with
+from caffelite.layers.traits import GEOMETRY, Trait, missing_geometry
 from caffelite.methods.surgery import (
     Layers,
     assemble,
     freeze,
+    has_filters,
     is_source,
     layers_in,
     name_apart,
@@ -26,7 +30,6 @@ from caffelite.methods.surgery import (
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, NetParameter, NetState, PoolingParameter
 
-CLASSIFIERS = ("InnerProduct", "Convolution")
 KEPT_RATE = 0.1  # of the learning rate, for layers that start from trained weights
 
 
@@ -60,17 +63,17 @@ class Adaptation:
         self.scores = unused_name(f"{old.name}_finetuned", everything)
         classifier = LayerParameter(name=self.scores, type="InnerProduct", bottom=old.bottom, top=[self.scores])
         classifier.inner_product_param.num_output = classes
-        if old.type == "Convolution" and math.prod(original.blobs[old.top[0]].shape[2:]) > 1:
+        if Trait.SLIDING in traits_of(old) and math.prod(original.blobs[old.top[0]].shape[2:]) > 1:
             body = _pooled(body, classifier)
         self.layers = [*body, classifier]
         self.label, self.probabilities = (unused_name(name, self.layers) for name in ("label", "prob"))
 
     def _image_shape(self, layers: Layers, weights: PathLike) -> Shape:
-        """What the file says, so that a training net's data need not exist. Failing that, what its data has."""
+        """The shape that the settings imply, so that a training net's data need not exist, or else the data's."""
         source, crop = self.source, self.source.transform_param.crop_size
         listed = source.image_data_param
         size = (crop, crop) if crop else (listed.new_height, listed.new_width)
-        first = next((each for each in layers if each.type in CLASSIFIERS), layers[0])
+        first = next((each for each in layers if has_filters(each)), layers[0])
         if all(size) and first.type == "Convolution":
             for stored in read_weights(weights):
                 if stored.name == first.name and stored.blobs and stored.blobs[0].values.ndim == 4:
@@ -84,7 +87,7 @@ class Adaptation:
             ) from None
 
     def names(self, count: int) -> list[str]:
-        """Those of the first so many weighted layers, and of their companions."""
+        """The names of the first `count` weighted layers, and of their companions."""
         return [name for group in self.groups[:count] for name in group]
 
     def for_training(self, keep: int, frozen: int) -> Layers:
@@ -107,10 +110,13 @@ class Adaptation:
 
 
 def _up_to_classifier(layers: Layers) -> Layers:
-    """What the last loss or softmax, or else the last layer, needs, up to its last InnerProduct or Convolution."""
-    ends = [layer.bottom[:1] for layer in layers if layer.type == "Softmax" or layer.type.endswith("Loss")]
+    """The classifier and all that it needs. It is the last layer with filters before the last loss or softmax."""
+    ends = [layer.bottom[:1] for layer in layers if traits_of(layer) & (Trait.PROBABILITIES | Trait.LOSS)]
     needed = needed_for(layers, ends[-1] if ends else [top for layer in layers[-1:] for top in layer.top])
-    places = [index for index, layer in enumerate(needed) if layer.type in CLASSIFIERS]
+    places = [index for index, layer in enumerate(needed) if has_filters(layer)]
+    for layer in needed[max(places, default=-1) + 1 :]:  # one that declares nothing may be the classifier
+        remedy = "and add Trait.WEIGHTED if it is the classifier"
+        require(traits_of(layer) & GEOMETRY, f'layer "{layer.name}": {missing_geometry(layer)}, {remedy}')
     require(places, "the net has no classifier to replace: no InnerProduct or Convolution leads to its output")
     return needed_for(needed[: places[-1] + 1], needed[places[-1]].top)
 
@@ -147,17 +153,17 @@ def _let_learn(layer: LayerParameter, blob_count: int, is_kept: bool) -> None:
         layer.param.add()
     for spec in layer.param:
         spec.lr_mult = (spec.lr_mult or 1) * (KEPT_RATE if is_kept else 1)
-    if not is_kept and layer.type in (*CLASSIFIERS, "Deconvolution"):
-        settings = layer.inner_product_param if layer.type == "InnerProduct" else layer.convolution_param
-        if not settings.HasField("weight_filler"):  # as in most deploy files; zeros would never learn
-            settings.weight_filler.type = "msra"
+    settings = settings_with(layer, "weight_filler") if Trait.WEIGHTED in traits_of(layer) else None
+    if not is_kept and settings and not settings.HasField("weight_filler"):
+        settings.weight_filler.type = "msra"  # most deploy files name no filler, and zeros would never learn
 
 
 def fixed_prefix(layers: Layers, learning: set[str]) -> int:
     """How many layers from the start give the same result for an image in every epoch."""
 
     def varies(layer: LayerParameter) -> bool:
-        samples = layer.type == "Pooling" and layer.pooling_param.pool == PoolingParameter.STOCHASTIC
-        return samples or layer.name in learning or layer.type in ("Dropout", "Python", "Parameter")
+        traits = traits_of(layer)
+        is_fixed = traits & GEOMETRY and not traits & (Trait.RANDOM | Trait.OPAQUE)
+        return layer.name in learning or not layer.bottom or not is_fixed
 
     return next(index for index, layer in enumerate(layers) if varies(layer))

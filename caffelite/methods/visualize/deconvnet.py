@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeGuard
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,17 +16,17 @@ from numpy.typing import ArrayLike
 
 from caffelite.backends.cpu import Plan, Tensor, maximum
 from caffelite.blob import Array, Blob, Shape
-from caffelite.errors import require
+from caffelite.errors import CaffeError, require
 from caffelite.graph.wiring import LayerInstance
 from caffelite.layers.base import overwrite
 from caffelite.layers.normalization import BatchNorm
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Stochastic
+from caffelite.layers.traits import Trait
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import NetParameter
 
 METHODS = ("deconvnet", "guided", "gradient")
-RECTIFIERS = ("ReLU", "PReLU", "ReLU6", "ELU", "BNLL", "Swish")
-MOST_TWINS = 4  # for each net
+MOST_TWINS = 4  # that are kept for each net
 
 Rule = Callable[[Plan, LayerTensors, list[Tensor]], Gradients]
 
@@ -69,6 +70,8 @@ class Twin:
             copy.place, copy.learning = original.place, [False] * len(copy.learning)
             if isinstance(copy.layer, PlannedLayer):
                 copy.layer.backward = _rule(copy.layer, method)  # type: ignore[assignment]
+            elif method != "gradient" and Trait.RECTIFIER in copy.layer.traits:
+                raise CaffeError(f"{copy.place}: {method} needs a layer with Trait.RECTIFIER to be a PlannedLayer")
         self._weights = [
             pair
             for original, copy in self._pairs
@@ -112,12 +115,7 @@ def _lineage(instances: list[LayerInstance], target: Blob) -> tuple[list[LayerIn
 
     A layer that works in place on such a top has replaced its values, so it counts as a part of the input.
     """
-    given = [
-        top
-        for instance in instances
-        if not instance.bottoms and instance.message.type != "Parameter"
-        for top in instance.tops
-    ]
+    given = [top for instance in instances if Trait.SOURCE in instance.layer.traits for top in instance.tops]
     needed, lineage = {target}, []
     for instance in reversed(instances):
         if any(top in needed and top not in given for top in instance.tops):
@@ -133,7 +131,7 @@ def _twin_message(instances: list[LayerInstance], sources: list[Blob]) -> tuple[
     shapes = [{"dim": blob.shape} for blob in sources]
     message.layer.add(name="input", type="Input", top=names.values(), input_param={"shape": shapes})
     for instance in instances:
-        if instance.message.type == "Split":  # the twin makes those that it needs
+        if instance.message.type == "Split":  # building the twin inserts its own Split layers
             names.update(dict.fromkeys(instance.tops, names[instance.bottoms[0]]))
             continue
         layer = message.layer.add()
@@ -146,18 +144,18 @@ def _twin_message(instances: list[LayerInstance], sources: list[Blob]) -> tuple[
     return message, names
 
 
-def _uses_batch_statistics(layer: object) -> bool:
+def _uses_batch_statistics(layer: object) -> TypeGuard[BatchNorm]:
     return isinstance(layer, BatchNorm) and not layer.uses_stored
 
 
 def _rule(layer: PlannedLayer, method: str) -> Rule:
-    rectifies = layer.type in RECTIFIERS or (layer.type == "Clip" and layer.message.clip_param.min == 0)
-    if rectifies and method != "gradient":
+    if Trait.RECTIFIER in layer.traits and method != "gradient":
         return partial(_rectified, layer.backward if method == "guided" else _unchanged)
-    if method == "deconvnet" and layer.type in ("LRN", "Dropout"):
+    if method == "deconvnet" and Trait.GAIN in layer.traits:
         return _unchanged
     if method != "gradient" and _uses_batch_statistics(layer):
-        return _with_fixed_statistics
+        # Through the batch's mean and variance, one image's unit would show in every pixel of every image.
+        return layer.backward_with_fixed_statistics
     return layer.backward
 
 
@@ -167,12 +165,6 @@ def _unchanged(plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradie
 
 def _rectified(then: Rule, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
     return then(plan, tensors, [plan.compute(maximum(diffs[0], 0), tensors.tops[0].order)])
-
-
-def _with_fixed_statistics(plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
-    """Through the batch's mean and variance, one image's unit would show in every pixel of every image."""
-    y, factor = tensors.saved
-    return [plan.reshape(plan.compute(plan.reshape(diffs[0], y.shape) * factor, y.order), tensors.top_shapes[0])]
 
 
 def _unit(name: str, values: Array, channel: ArrayLike, position: ArrayLike | None) -> tuple[Array, ...]:

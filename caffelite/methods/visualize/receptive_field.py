@@ -7,13 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from caffelite.blob import Array, Blob
-from caffelite.coord_map import PASS_THROUGH_LAYERS
+from caffelite.errors import located, require
 from caffelite.graph.wiring import LayerInstance
-from caffelite.layers.convolution import Convolution
-from caffelite.layers.pooling import Pooling
+from caffelite.layers.traits import ALIGNED, GEOMETRY, WINDOWED, Trait, missing_geometry
 from caffelite.net import Net
-
-KEEP_POSITIONS = (*PASS_THROUGH_LAYERS, "Concat", "Slice", "Softmax", "Normalize", "ShuffleChannel")
+from caffelite.support.log import log
 
 
 class Field(NamedTuple):
@@ -37,7 +35,9 @@ def receptive_fields(net: Net) -> dict[str, Field | None]:
     """For each blob of a net on images. None stands for the whole image, as after an InnerProduct layer."""
     fields: dict[Blob, Field | None] = {}
     for instance in net.engine.instances:
-        field = _through(instance, [fields[blob] for blob in instance.bottoms])
+        with located(instance.place):
+            makes_images = any(len(top.shape) == 4 for top in instance.tops)
+            field = _through(instance, [fields[blob] for blob in instance.bottoms]) if makes_images else None
         fields.update({top: field if len(top.shape) == 4 else None for top in instance.tops})
     return {name: fields[blob] for name, blob in net.blobs.items()}
 
@@ -50,15 +50,16 @@ def _through(instance: LayerInstance, bottoms: list[Field | None]) -> Field | No
         return None
     layer, stride = instance.layer, known[0].stride
     first, last = np.min([field.first for field in known], 0), np.max([field.last for field in known], 0)
-    if isinstance(layer, Pooling):
-        window = layer.window(instance.bottoms[0].shape)
-    elif isinstance(layer, Convolution) and layer.axis == 1:
-        window = layer.window
-    else:
+    require(layer.traits & GEOMETRY, missing_geometry(instance.message))
+    if Trait.OPAQUE in layer.traits:
+        log.warning('What the layer "%s" reads is unknown, so units after it get the whole image.', layer.name)
+    channel_axis = instance.message.convolution_param.axis  # which reads as 1 in layers of other kinds
+    if not layer.traits & WINDOWED or channel_axis % 4 != 1:
         same_size = len({blob.shape[2:] for blob in (*instance.bottoms, *instance.tops)}) == 1
-        return Field(stride, first, last) if same_size and layer.type in KEEP_POSITIONS else None
+        return Field(stride, first, last) if same_size and layer.traits & ALIGNED else None
+    window = layer.window_for(instance.message, 2)
     before, after = np.array(window.pad), np.subtract(window.extent, 1) - window.pad
-    if layer.type == "Deconvolution":
+    if Trait.TRANSPOSED in layer.traits:
         stride = stride / window.stride
         return Field(stride, first - stride * after, last + stride * before)
     return Field(stride * window.stride, first - stride * before, last + stride * after)

@@ -13,6 +13,8 @@ from caffelite.data.workers import Workers
 from caffelite.errors import require, suggestion
 from caffelite.formats.atomic import refuse_existing
 from caffelite.formats.text import PathLike
+from caffelite.layers.traits import Trait
+from caffelite.methods.surgery import has_filters
 from caffelite.methods.visualize import mosaics
 from caffelite.methods.visualize.deconvnet import Twin
 from caffelite.methods.visualize.receptive_field import Field, receptive_box, receptive_fields
@@ -54,6 +56,7 @@ def visualize(
     feeder.feed([0])
     net.reshape()
     blobs = {name: _blob_name(net, name) for name in layers or _default_layers(net)}
+    fields = receptive_fields(net)
     twins = {name: Twin(net, blob, method) for name, blob in blobs.items()}
     strongest = {blob: Strongest(net, blob, channels) for blob in blobs.values()}
     report = Report(output, f"Inside {net.name or Path(source).name}", force=force)
@@ -69,7 +72,6 @@ def visualize(
         f"{method} method, each at full contrast with zero as grey."
     )
     _show_filters(report, net, feeder.preprocessing.rgb)
-    fields = receptive_fields(net)
     for number, (name, blob) in enumerate(blobs.items(), 1):
         _show_layer(report, f"layer{number}", name, strongest[blob], fields[blob], twins[name], feeder)
     rows = (
@@ -133,8 +135,8 @@ class _Feeder:
 
 
 def _default_layers(net: Net) -> list[str]:
-    for kind in ("Convolution", "InnerProduct"):
-        if names := [instance.message.name for instance in net.engine.instances if instance.message.type == kind]:
+    for kind in (Trait.WEIGHTED | Trait.SLIDING, Trait.WEIGHTED | Trait.WHOLE_IMAGE):
+        if names := [instance.message.name for instance in net.engine.instances if kind in instance.layer.traits]:
             return [names[round(place)] for place in np.linspace(0, len(names) - 1, DEFAULT_LAYERS)]
     return net.outputs
 
@@ -147,15 +149,12 @@ def _blob_name(net: Net, name: str) -> str:
 
 
 def _show_filters(report: Report, net: Net, rgb: bool) -> None:
-    instance = next(
-        (instance for instance in net.engine.instances if instance.message.type in ("Convolution", "InnerProduct")),
-        None,
-    )
+    instance = next((instance for instance in net.engine.instances if has_filters(instance.message)), None)
     if instance is None:
         return
     weights, seen = instance.layer.blobs[0], instance.bottoms[0].shape[1:]
     filters = weights.values.read(weights.shape)
-    if instance.message.type == "InnerProduct":
+    if filters.ndim == 2:
         filters = filters.T if instance.message.inner_product_param.transpose else filters
         image = net.blobs[net.inputs[0]].shape[1:]
         shape = seen if len(seen) == 3 else image
