@@ -19,13 +19,13 @@ OPSET, IR_VERSION = 17, 8
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 TO_THE_END = 2**62
 
-Converter = Callable[["Step", Any], str | Sequence[str]]
+Converter = Callable[["LayerWriter", Any], str | Sequence[str]]
 CONVERTERS: dict[str, Converter] = {}
 _Converter = TypeVar("_Converter", bound=Converter)
 
 
 def converts(*type_names: str) -> Callable[[_Converter], _Converter]:
-    """Register a function of a step and its layer that returns the names of the tops' values."""
+    """Register a function of a writer and its layer that returns the names of the tops' values."""
 
     def add(converter: _Converter) -> _Converter:
         CONVERTERS.update(dict.fromkeys(type_names, converter))
@@ -66,8 +66,8 @@ class Graph:
 
 
 @dataclass
-class Step:
-    """One layer. Its shapes are those at one batch size, and the `other_` ones those at a second."""
+class LayerWriter:
+    """Adds one layer's nodes to a graph. The `other_` shapes, at a second batch size, show which sizes may vary."""
 
     graph: Graph
     index: int

@@ -9,7 +9,7 @@ from caffelite.blob import Blob, Shape
 from caffelite.errors import CaffeError, located, require
 from caffelite.net import Net
 from caffelite.onnx import detection, elementwise, recurrent, shaping, spatial  # noqa: F401  (they register the converters)
-from caffelite.onnx.graph import CONVERTERS, FLOAT, IR_VERSION, OPSET, Graph, Step
+from caffelite.onnx.graph import CONVERTERS, FLOAT, IR_VERSION, OPSET, Graph, LayerWriter
 from caffelite.support.log import log
 from caffelite.version import VERSION
 
@@ -77,7 +77,7 @@ def convert(net: Net) -> tuple[Graph, onnx.ModelProto]:
                 batches[shapes[1][0][0], others[1][0][0]] = "batch"
             continue
         params = [blob.values.read(blob.shape) for blob in instance.layer.blobs]
-        step = Step(
+        writer = LayerWriter(
             graph,
             instance.index,
             instance.message.name,
@@ -87,7 +87,7 @@ def convert(net: Net) -> tuple[Graph, onnx.ModelProto]:
             *others,
         )
         with located(instance.place):
-            tops = CONVERTERS[instance.message.type](step, instance.layer)
+            tops = CONVERTERS[instance.message.type](writer, instance.layer)
         values.update(zip(instance.tops, [tops] if isinstance(tops, str) else tops, strict=True))
         if instance.message.type == "DetectionOutput":
             dims[instance.tops[0]][2] = "detections"

@@ -9,7 +9,7 @@ from caffelite.layers.branching import Concat
 from caffelite.layers.cropping import Crop, CropCenter, Slice
 from caffelite.layers.ranking import ArgMax
 from caffelite.layers.reshaping import Permute, ShuffleChannel, Tile
-from caffelite.onnx.graph import FLOAT, TO_THE_END, Step, converts
+from caffelite.onnx.graph import FLOAT, TO_THE_END, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import ReductionParameter
 
 REDUCTIONS = {
@@ -21,87 +21,89 @@ REDUCTIONS = {
 
 
 @converts("Split", "Silence")
-def split(step: Step, layer: BaseLayer) -> list[str]:
-    return [step.x] * len(step.tops)
+def split(writer: LayerWriter, layer: BaseLayer) -> list[str]:
+    return [writer.x] * len(writer.tops)
 
 
 @converts("Parameter")
-def parameter(step: Step, layer: BaseLayer) -> str:
-    return step.constant(step.params[0])
+def parameter(writer: LayerWriter, layer: BaseLayer) -> str:
+    return writer.constant(writer.params[0])
 
 
 @converts("Flatten", "Reshape")
-def reshape(step: Step, layer: BaseLayer) -> str:
-    return step.as_top(step.x)
+def reshape(writer: LayerWriter, layer: BaseLayer) -> str:
+    return writer.as_top(writer.x)
 
 
 @converts("Concat")
-def concat(step: Step, layer: Concat) -> str:
-    return step.op("Concat", *step.inputs, axis=layer.axis)
+def concat(writer: LayerWriter, layer: Concat) -> str:
+    return writer.op("Concat", *writer.inputs, axis=layer.axis)
 
 
 @converts("Slice")
-def slice_(step: Step, layer: Slice) -> list[str]:
+def slice_(writer: LayerWriter, layer: Slice) -> list[str]:
     if not layer.points:
-        return step.ops("Split", layer.parts, step.x, axis=layer.axis)
+        return writer.ops("Split", layer.parts, writer.x, axis=layer.axis)
     bounds = itertools.pairwise([0, *layer.points, TO_THE_END])
-    return [step.op("Slice", step.x, [start], [end], [layer.axis]) for start, end in bounds]
+    return [writer.op("Slice", writer.x, [start], [end], [layer.axis]) for start, end in bounds]
 
 
 @converts("Crop")
-def crop(step: Step, layer: Crop) -> str:
-    shape, size = step.bottoms[0], step.tops[0]
+def crop(writer: LayerWriter, layer: Crop) -> str:
+    shape, size = writer.bottoms[0], writer.tops[0]
     axis = canonical_axis(layer.message.crop_param.axis, shape)
     starts = layer.offsets(shape, size)[axis:]
-    if size[axis:] == step.other_tops[0][axis:]:
-        ends = step.constant([start + length for start, length in zip(starts, size[axis:])])
+    if size[axis:] == writer.other_tops[0][axis:]:
+        ends = writer.constant([start + length for start, length in zip(starts, size[axis:])])
     else:
-        ends = step.op("Add", step.op("Shape", step.inputs[1], start=axis), starts)
-    return step.op("Slice", step.x, starts, ends, range(axis, len(shape)))
+        ends = writer.op("Add", writer.op("Shape", writer.inputs[1], start=axis), starts)
+    return writer.op("Slice", writer.x, starts, ends, range(axis, len(shape)))
 
 
 @converts("CropCenter")
-def crop_center(step: Step, layer: CropCenter) -> str:
-    return step.op("Slice", step.x, list(layer.margins), [-margin or TO_THE_END for margin in layer.margins])
+def crop_center(writer: LayerWriter, layer: CropCenter) -> str:
+    return writer.op("Slice", writer.x, list(layer.margins), [-margin or TO_THE_END for margin in layer.margins])
 
 
 @converts("Tile")
-def tile(step: Step, layer: Tile) -> str:
-    return step.op("Tile", step.x, [top // bottom for top, bottom in zip(step.tops[0], step.bottoms[0])])
+def tile(writer: LayerWriter, layer: Tile) -> str:
+    return writer.op("Tile", writer.x, [top // bottom for top, bottom in zip(writer.tops[0], writer.bottoms[0])])
 
 
 @converts("Permute")
-def permute(step: Step, layer: Permute) -> str:
-    return step.op("Transpose", step.x, perm=layer.order(step.bottoms[0]))
+def permute(writer: LayerWriter, layer: Permute) -> str:
+    return writer.op("Transpose", writer.x, perm=layer.order(writer.bottoms[0]))
 
 
 @converts("ShuffleChannel")
-def shuffle_channel(step: Step, layer: ShuffleChannel) -> str:
-    grouped = step.reshape(step.x, 0, layer.groups, step.bottoms[0][1] // layer.groups, -1)
-    return step.as_top(step.op("Transpose", grouped, perm=[0, 2, 1, 3]))
+def shuffle_channel(writer: LayerWriter, layer: ShuffleChannel) -> str:
+    grouped = writer.reshape(writer.x, 0, layer.groups, writer.bottoms[0][1] // layer.groups, -1)
+    return writer.as_top(writer.op("Transpose", grouped, perm=[0, 2, 1, 3]))
 
 
 @converts("BatchReindex")
-def batch_reindex(step: Step, layer: BaseLayer) -> str:
-    return step.op("Gather", step.x, step.indices(1))
+def batch_reindex(writer: LayerWriter, layer: BaseLayer) -> str:
+    return writer.op("Gather", writer.x, writer.indices(1))
 
 
 @converts("Reduction")
-def reduction(step: Step, layer: BaseLayer) -> str:
-    settings, rows = layer.message.reduction_param, step.op("Flatten", step.x, axis=len(step.tops[0]))
+def reduction(writer: LayerWriter, layer: BaseLayer) -> str:
+    settings, rows = layer.message.reduction_param, writer.op("Flatten", writer.x, axis=len(writer.tops[0]))
     kind = REDUCTIONS[settings.operation]
-    reduced = step.op(kind, rows, [1]) if kind == "ReduceSum" else step.op(kind, rows, axes=[1])
-    return step.affine(step.as_top(reduced), settings.coeff)
+    reduced = writer.op(kind, rows, [1]) if kind == "ReduceSum" else writer.op(kind, rows, axes=[1])
+    return writer.affine(writer.as_top(reduced), settings.coeff)
 
 
 @converts("ArgMax")
-def argmax(step: Step, layer: ArgMax) -> str:
-    step.jumps()
-    x, axis = (step.op("Flatten", step.x), 1) if layer.axis is None else (step.x, layer.axis % len(step.bottoms[0]))
-    backwards = step.op("Slice", x, [-1], [-TO_THE_END], [axis], [-1])  # of equal values, Caffe takes the last
-    values, places = step.ops("TopK", 2, backwards, [layer.top_k], axis=axis)
-    last = step.op("Sub", step.op("Shape", x, start=axis, end=axis + 1), 1)
-    positions = step.op("Cast", step.op("Sub", last, places), to=FLOAT)
+def argmax(writer: LayerWriter, layer: ArgMax) -> str:
+    writer.jumps()
+    x, axis = (
+        (writer.op("Flatten", writer.x), 1) if layer.axis is None else (writer.x, layer.axis % len(writer.bottoms[0]))
+    )
+    backwards = writer.op("Slice", x, [-1], [-TO_THE_END], [axis], [-1])  # of equal values, Caffe takes the last
+    values, places = writer.ops("TopK", 2, backwards, [layer.top_k], axis=axis)
+    last = writer.op("Sub", writer.op("Shape", x, start=axis, end=axis + 1), 1)
+    positions = writer.op("Cast", writer.op("Sub", last, places), to=FLOAT)
     if layer.axis is not None:
         return values if layer.gives_values else positions
-    return step.as_top(step.op("Concat", positions, values, axis=1) if layer.gives_values else positions)
+    return writer.as_top(writer.op("Concat", positions, values, axis=1) if layer.gives_values else positions)
