@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from io import BytesIO
 from typing import BinaryIO
 
 import numpy as np
@@ -92,16 +91,14 @@ def datum_to_array(datum: caffe_pb2.Datum) -> Array:
 
 def load_image(filename: PathLike | BinaryIO, color: bool = True) -> Array:
     """An image file as float32 from 0 to 1: (height, width, 3) in RGB order, or (height, width, 1) without `color`."""
-    from PIL import Image, ImageOps
-
-    from caffelite.data.images import decode_image, read_file
+    from caffelite.data.images import decode_image, open_image, read_file, upright
 
     with located(str(filename)):
         data = read_file(filename) if isinstance(filename, (str, os.PathLike)) else filename.read()
         bgr = decode_image(data)
-    stored = Image.open(BytesIO(data))  # only the header is read, unless eight bits of each colour lose something
+    stored, orientation = open_image(data)  # only the header is read, unless eight bits of each colour lose something
     if stored.mode.startswith(("I", "F")):
-        planes = [np.asarray(ImageOps.exif_transpose(stored), np.float32) / (1 if stored.mode == "F" else 65535)]
+        planes = [upright(np.asarray(stored, np.float32), orientation) / (1 if stored.mode == "F" else 65535)]
     elif stored.mode in ("1", "L", "LA"):
         planes = [bgr[..., 0] / np.float32(255)]
     else:
@@ -110,7 +107,7 @@ def load_image(filename: PathLike | BinaryIO, color: bool = True) -> Array:
         return np.stack(planes * (3 // len(planes)), axis=2)
     grey = planes[0] if len(planes) == 1 else np.minimum(sum(map(np.multiply, planes, LUMINANCE)), 1)
     if stored.mode == "RGBA":  # pycaffe lays grey images on white, though it drops the opacity of coloured ones
-        grey = 1 - (1 - grey) * (np.asarray(ImageOps.exif_transpose(stored))[..., 3] / np.float32(255))
+        grey = 1 - (1 - grey) * (upright(np.asarray(stored), orientation)[..., 3] / np.float32(255))
     return grey[..., None]
 
 
@@ -130,7 +127,7 @@ def resize_image(im: ArrayLike, new_dims: Sizes, interp_order: int = 1) -> Array
     """A (height, width, channels) image at a new (height, width), as float32. Order 0 is nearest, 1 linear, 3 cubic.
 
     As in pycaffe, a picture (one or three channels) is smoothed as it shrinks and keeps its range of values.
-    Any other stack of channels is only interpolated.
+    Any other stack of channels is only interpolated. Orders above 1 need SciPy.
     """
     image = _image(im)
     height, width = _height_and_width(new_dims)

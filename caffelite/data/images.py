@@ -8,9 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from caffelite.blob import Array
+from caffelite.data.image_metadata import exif_orientation, split_metadata
 from caffelite.errors import CaffeError, located, require
 
 MAX_PIXELS = 150_000_000
@@ -55,12 +56,12 @@ def decode_image(data: bytes, color: bool | None = True) -> Array:
     The array may be read-only.
     """
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image, orientation = open_image(data)
         check_size(image.height, image.width)
         if color is None:
             return _as_stored(image)
         pixels = _as_color(image) if color else _as_gray(image)
-        return _upright(pixels, image)
+        return upright(pixels, orientation)
     except UnidentifiedImageError:
         raise CaffeError(f"this is not an image in one of the formats {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
@@ -69,6 +70,15 @@ def decode_image(data: bytes, color: bool | None = True) -> Array:
         raise
     except Exception as error:  # Pillow's decoders raise a dozen types
         raise CaffeError(f"the image is damaged: {error}") from error
+
+
+def open_image(data: bytes) -> tuple[Image.Image, int]:
+    """An image whose pixels are not decoded yet, and the EXIF orientation that they will still need."""
+    data, exif = split_metadata(data)
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image.info.pop("xmp", None)  # Pillow turns a TIFF as it decodes it, and would go by this too
+    exif = exif or image.info.get("exif", b"")
+    return image, exif_orientation(exif) if exif else 1
 
 
 def check_size(height: int, width: int) -> None:
@@ -110,12 +120,8 @@ def _packed(image: Image.Image, order: str) -> Array:
     return np.frombuffer(image.tobytes("raw", order), np.uint8).reshape(image.height, image.width, len(order))
 
 
-def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
-
-
-def _upright(pixels: Array, image: Image.Image) -> Array:
-    if (turn := _UPRIGHT.get(_orientation(image))) is None:
+def upright(pixels: Array, orientation: int) -> Array:
+    if (turn := _UPRIGHT.get(orientation)) is None:
         return pixels
     swap, row_step, column_step = turn
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step])
@@ -192,6 +198,6 @@ def encode_image(image: Array, encoding: str) -> bytes:
 
 def is_encoded_as(data: bytes, encoding: str, color: bool) -> bool:
     """Whether a sound image has this format, and needs neither turning nor other channels."""
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image, orientation = open_image(data)
     as_wanted = image.mode == ("RGB" if color else "L") and not image.has_transparency_data
-    return as_wanted and image.format == encoding_format(encoding) and _orientation(image) not in _UPRIGHT
+    return as_wanted and image.format == encoding_format(encoding) and orientation not in _UPRIGHT
