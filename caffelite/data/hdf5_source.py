@@ -21,6 +21,7 @@ from caffelite.blob import Array, Shape, checked_shape
 from caffelite.data.lists import filled_lines, unquoted
 from caffelite.data.stream import Batch, Cursor
 from caffelite.errors import CaffeError, located, require, suggestion
+from caffelite.formats.hdf5 import open_to_read
 
 WINDOW_BYTES = 2**27
 BLOCK_BYTES = 2**18
@@ -71,7 +72,7 @@ class Hdf5Source:
         with located(place):
             require(os.path.isfile(path), f"there is no such file, looking from {os.getcwd()}")
             try:
-                with h5py.File(path, "r") as file:
+                with open_to_read(path) as file:
                     yield [_numeric_dataset(file, name) for name in self._names]
             except CaffeError:
                 raise

@@ -1,10 +1,10 @@
-"""What weights and solver state share in HDF5: opening files, and groups of numbered arrays."""
+"""Opening HDF5 files, and the groups of numbered arrays that weights and solver state keep in them."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,17 @@ from caffelite.formats.text import PathLike
 from caffelite.formats.wire import source_name
 
 MAX_COMPRESSION = 1100  # deflate cannot do better, so a dataset that claims more is not really in the file
+OPEN_OPTIONS: list[dict[str, bool]] = [{}, {"locking": True}, {"swmr": True}, {"swmr": True, "locking": False}]
+
+
+def open_to_read(path: PathLike) -> Any:
+    """HDF5 opens a file that the script has open too only with the same options, which it does not disclose."""
+    import h5py
+
+    for options in OPEN_OPTIONS:
+        with suppress(OSError):
+            return h5py.File(path, "r", **options)
+    return h5py.File(path, "r", locking=False)  # which also suits a file that another process has locked
 
 
 @contextmanager
@@ -26,7 +37,7 @@ def reading(source: PathLike | bytes, expected: Kind) -> Iterator[Any]:
 
     name = source_name(source)
     try:
-        with h5py.File(io.BytesIO(source) if isinstance(source, bytes) else source, "r", locking=False) as file:
+        with h5py.File(io.BytesIO(source), "r") if isinstance(source, bytes) else open_to_read(source) as file:
             has_weights = isinstance(file.get("data"), h5py.Group)
             found = Kind.STATE if "history" in file else Kind.WEIGHTS if has_weights else Kind.HDF5
             if found is not expected:

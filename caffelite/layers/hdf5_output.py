@@ -9,6 +9,7 @@ from typing import Any
 
 from caffelite.blob import Array, BlobVec
 from caffelite.errors import CaffeError, require
+from caffelite.formats import hdf5
 from caffelite.layers.base import EagerLayer, register
 from caffelite.log import log
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -30,7 +31,7 @@ class HDF5Output(EagerLayer):
         require(Path(name).name and "\0" not in name, "file_name must be set to the path of a file")
         self.path = self._first_path = Path(name).absolute()
         self._rows = 0
-        self._restored = False
+        self._restored = self._created = False
 
     def differentiable(self, bottom: int) -> bool:
         return False
@@ -40,7 +41,7 @@ class HDF5Output(EagerLayer):
 
     def set_state(self, state: Any) -> None:
         require(isinstance(state, int) and state >= 0, f'the saved state of the layer "{self.name}" is not a count')
-        self._rows, self._restored = state, True
+        self._rows, self._restored, self._created = state, True, False
 
     def set_rank(self, rank: int, count: int) -> None:
         self.path = self._first_path.with_stem(f"{self._first_path.stem}.rank{rank}") if rank else self._first_path
@@ -53,20 +54,39 @@ class HDF5Output(EagerLayer):
         require(sizes[0] == sizes[1], f"the data and the label must have one batch size, not {sizes}")
         require(all(array.size for array in arrays), "an empty blob cannot be saved")
         try:
-            if self._rows == 0:
-                self._make_room()
-            with h5py.File(self.path, "a") as file:
+            if not self._created and self._rows == 0:
+                self._move_earlier_file_aside()
+            if not self.path.exists():
+                with hdf5.writing(self.path):
+                    self._created = True
+            self._reserve(sum(array.nbytes for array in arrays))
+            with h5py.File(self.path, "r+") as file:
                 self._append(file, arrays)
         except OSError as error:
-            raise CaffeError(f"cannot write {self.path}: {error}") from error
+            raise CaffeError(f"cannot write {self.path}: {error.strerror or error}") from error
         self._rows, self._restored = self._rows + sizes[0], False
 
-    def _make_room(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+    def _move_earlier_file_aside(self) -> None:
         if self.path.is_file():
             names = (self.path.with_stem(f"{self.path.stem}.old{number}") for number in count(1))
             aside = self.path.rename(next(name for name in names if not name.exists()))
             log.info(f"Moved the earlier {self.path.name} to {aside}")
+
+    def _reserve(self, size: int) -> None:
+        """Pad the file with room for this many bytes of rows. HDF5 fills it, and cuts off the rest as it closes.
+
+        A write that fails inside HDF5 leaves the file unreadable and crashes the process, so a full disk shows here.
+        """
+        with open(self.path, "ab", buffering=0) as file:
+            end = file.tell()
+            # Each dataset may begin a chunk, and the index of the chunks grows too.
+            missing = size + size // 64 + (len(DATASETS) + 1) * CHUNK_BYTES
+            try:
+                while missing:
+                    missing -= file.write(bytes(min(missing, 16 * CHUNK_BYTES)))
+            except OSError:
+                file.truncate(end)
+                raise
 
     def _append(self, file: Any, arrays: Sequence[Array]) -> None:
         for name, array in zip(DATASETS, arrays):
