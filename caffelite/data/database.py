@@ -1,4 +1,4 @@
-"""Reading LMDB and LevelDB databases. Nothing in their folders is written or locked."""
+"""Reading LMDB and LevelDB databases. Nothing in their folders is written, but for LMDB's lock file."""
 
 from __future__ import annotations
 
@@ -8,17 +8,20 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from caffelite.data.lmdb_pages import check_tree
+from caffelite.data.lmdb_pages import holds_all_records
 from caffelite.errors import CaffeError, import_extra, require
+from caffelite.host import is_on_network
 
 Record = tuple[bytes, bytes]  # key and value
+
+STRETCH_BYTES = 2**18  # of an LMDB's records, read in one transaction
 
 
 def import_plyvel() -> ModuleType:
@@ -84,24 +87,79 @@ class Database(ABC):
 
 
 class _Lmdb(Database):
-    def __init__(self, path: Path, file: Path) -> None:
+    """Reads in short transactions, since a writer cannot reuse any page that an open one might see."""
+
+    def __init__(self, path: Path) -> None:
         import lmdb
 
         super().__init__(path)
-        self._error = lmdb.Error
-        check_tree(file, path)
+        self._error, self._folder = lmdb.Error, path.absolute()
         with self._own_errors():
-            self._environment: Any = lmdb.open(str(file), subdir=False, readonly=True, lock=False)
-            self.size = self._environment.stat()["entries"]
+            self._environment, self._pid = _open_lmdb(self._folder), os.getpid()
+            records, used_bytes = self._read(self._measure)
+        self.size = records
+        self._stretch = max(4, STRETCH_BYTES * records // used_bytes)  # records
+
+    def _read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `reader` with a transaction, which it must not keep: the object holds a slot in the lock file."""
+        with _lock:
+            if self._pid != os.getpid():  # a forked child has none of its parent's file locks
+                self._environment.close()
+                self._environment, self._pid = _open_lmdb(self._folder), os.getpid()
+            return reader(self._begin(), *arguments)
+
+    def _begin(self) -> Any:
+        import lmdb
+
+        while True:
+            try:
+                return self._environment.begin()
+            except lmdb.MapResizedError:  # another process has added pages
+                self._environment.set_mapsize(STRETCH_BYTES)  # LMDB raises this to the size in use
+
+    def _measure(self, transaction: Any) -> tuple[int, int]:
+        """The number of records, and the bytes in use. The open transaction keeps writers off the pages meanwhile."""
+        stat, file = self._environment.stat(), self._folder / "data.mdb"
+        used = (self._environment.info()["last_pgno"] + 1) * stat["psize"]
+        if file.stat().st_size < used and not holds_all_records(file, stat["psize"]):
+            raise self._error(f"it is cut short, and should have {used:,} bytes")
+        return stat["entries"], used
 
     def _scan(self, start: bytes | None, values: bool) -> Iterator[Any]:
-        cursor = self._environment.begin().cursor()
-        found = cursor.set_range(start) if start else cursor.first()
-        return cursor.iternext(values=values) if found else iter(())
+        return chain.from_iterable(self._stretches(start, values))
+
+    def _stretches(self, start: bytes | None, values: bool) -> Iterator[list[Any]]:
+        while True:
+            items, start = self._read(_read_stretch, start, self._stretch, values)
+            yield items
+            if start is None:
+                return
 
     def _values(self, keys: list[bytes]) -> list[bytes]:
-        with self._environment.begin() as transaction:
-            return list(map(transaction.get, keys))
+        values = self._read(lambda transaction: list(map(transaction.get, keys)))
+        require(None not in values, f"{self.path}: records were deleted while several ranks were sharing them out")
+        return values
+
+
+def _read_stretch(transaction: Any, start: bytes | None, count: int, values: bool) -> tuple[list[Any], bytes | None]:
+    """Up to `count` records or keys, and the key after them, if there is one."""
+    cursor = transaction.cursor()
+    found = cursor.set_range(start) if start else cursor.first()
+    items = list(islice(cursor.iternext(values=values), count)) if found else []
+    return items, cursor.key() if len(items) == count and cursor.next() else None
+
+
+def _open_lmdb(folder: Path) -> Any:
+    """With a reader's lock, which keeps writers off the pages in use, wherever one can be taken."""
+    import lmdb
+
+    # The lock is memory mapped from a file. Machines cannot share that, and a full disk would kill the process.
+    can_lock = not is_on_network(folder) and ((folder / "lock.mdb").exists() or shutil.disk_usage(folder).free > 0)
+    with suppress(lmdb.Error):  # as in a folder that may only be read
+        while can_lock:
+            with suppress(lmdb.MapResizedError):  # a writer added pages just now
+                return lmdb.open(str(folder), readonly=True, max_spare_txns=0, mode=0o666)
+    return lmdb.open(str(folder), readonly=True, max_spare_txns=0, lock=False)
 
 
 class _LevelDb(Database):
@@ -133,9 +191,21 @@ def _remove_private_folder(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
 # LMDB may be opened only once in a process, so readers share what is open.
 _open: weakref.WeakValueDictionary[tuple[int, ...], Database] = weakref.WeakValueDictionary()
-_opening: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock while it is held
+
+# Held while a database opens, and during each LMDB transaction. A map cannot grow under a transaction, and a forked
+# child must not inherit one.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
+    )
 
 
 def open_database(source: str | os.PathLike[str]) -> Database:
@@ -148,10 +218,10 @@ def open_database(source: str | os.PathLike[str]) -> Database:
         require(file.is_file(), f"{path}: this is not the folder of an LMDB or LevelDB database")
         status = file.stat()
         identity = (status.st_dev, status.st_ino, *((status.st_mtime_ns, pid) if is_leveldb else ()))
-        with _opening.setdefault(pid, threading.Lock()):
+        with _lock:
             database = _open.get(identity)
             if database is None:
-                database = _open[identity] = _LevelDb(path) if is_leveldb else _Lmdb(path, file)
+                database = _open[identity] = _LevelDb(path) if is_leveldb else _Lmdb(path)
     except (OSError, ValueError) as error:
         raise CaffeError(f"{path}: the database cannot be opened: {error}") from error
     return database

@@ -152,12 +152,15 @@ def test_missing_empty_and_truncated_databases_are_refused():
 
 
 @pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
-def test_layers_share_a_database_and_leave_its_folder_untouched(backend):
+def test_layers_share_a_database_and_leave_its_data_untouched(backend):
     def contents():
-        return {file.name: (file.stat().st_mtime_ns, file.read_bytes()) for file in Path("db").iterdir()}
+        return {
+            file.name: (file.stat().st_mtime_ns, file.read_bytes())
+            for file in Path("db").iterdir()
+            if file.name != "lock.mdb"
+        }
 
     write_images("db", IMAGES, LABELS, backend)
-    Path("db/lock.mdb").unlink(missing_ok=True)
     before = contents()
     first, second = data_layer(), data_layer(batch_size=2)
     assert [list(layer.forward()[1]) for layer in (first, second, first)] == [[0, 1, 127], [0, 1], [128, 999, -1]]
