@@ -10,8 +10,8 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from caffelite.blob import Array, Shape
 # Small batches travel in groups, since waking a thread costs more than reading one.
 GROUP_BYTES = 2**20
 GROUP_BATCHES = 32
+# The cycle collector may drop a reader from code that holds a lock which its thread needs, so that wait has an end.
+STOP_SECONDS = 5
 
 
 class Cursor(NamedTuple):
@@ -67,40 +69,47 @@ class Source(Protocol):
         """Endless batches. Several such iterators may run at once, so each keeps its state to itself."""
 
 
+Group = deque[Batch | Exception]
+
+
 class Prefetcher:
-    """Runs an iterator of batches on a thread, up to `depth` groups ahead. An error arrives in its batch's turn."""
+    """Runs an iterator of batches on a thread, up to `depth` groups ahead, and lets go of it as soon as it is dropped.
+
+    An error arrives in its batch's turn, and ends the stream.
+    """
 
     def __init__(self, batches: Iterator[Batch], depth: int) -> None:
         self.pid = os.getpid()
-        self._batches = batches
+        self._lent = [batches]  # the thread reaches the iterator only through this list, so emptying it takes it back
         self._thread = ThreadPoolExecutor(1, "caffelite-prefetch")
-        self._ahead = deque(self._thread.submit(_read_group, batches) for _ in range(depth))
-        self._ready: deque[Batch | Exception] = deque()
-        weakref.finalize(self, _stop, self._thread, self.pid)
+        self._groups = deque(self._thread.submit(_read_group, self._lent) for _ in range(1 + depth))
+        weakref.finalize(self, _stop, self._thread, self._lent, self._groups, self.pid)
 
     def take(self) -> Batch:
-        if not self._ready:
-            self._ready = self._ahead.popleft().result()
-            self._ahead.append(self._thread.submit(_read_group, self._batches))
-        if isinstance(self._ready[0], Exception):
-            raise self._ready[0]
-        batch = self._ready.popleft()
-        assert isinstance(batch, Batch)
-        return batch
+        if not self._groups[0].result():
+            self._groups.popleft()
+            self._groups.append(self._thread.submit(_read_group, self._lent))
+        group = self._groups[0].result()
+        if isinstance(group[0], Exception):
+            raise cast(Exception, group.popleft())  # a variable that held it would form a cycle with its traceback
+        return cast(Batch, group.popleft())
 
 
-def _read_group(batches: Iterator[Batch]) -> deque[Batch | Exception]:
-    group: deque[Batch | Exception] = deque()
+def _read_group(lent: list[Iterator[Batch]]) -> Group:
+    group: Group = deque()
     size = 0
     try:
-        while size < GROUP_BYTES and len(group) < GROUP_BATCHES:
-            group.append(batch := next(batches))
+        while lent and size < GROUP_BYTES and len(group) < GROUP_BATCHES:
+            group.append(batch := next(lent[0]))
             size += sum(array.nbytes for array in batch.arrays)
     except Exception as error:
         group.append(error)
     return group
 
 
-def _stop(thread: ThreadPoolExecutor, pid: int) -> None:
+def _stop(thread: ThreadPoolExecutor, lent: list[Iterator[Batch]], groups: deque[Future[Group]], pid: int) -> None:
+    lent.clear()
     if os.getpid() == pid:  # a forked child has no such thread, and may have inherited its locks held
-        thread.shutdown(wait=False, cancel_futures=True)
+        thread.shutdown(wait=False)
+        for group in wait(groups, STOP_SECONDS).done:
+            group.result().clear()  # an error's traceback holds both the source and the group itself

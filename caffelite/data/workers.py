@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
 
@@ -25,16 +25,23 @@ class Workers:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The results in order, or the error of the earliest item that has one."""
+        # Threads let go of a job some time after its result is out. Emptying this list frees `function` before that.
+        lent = [function]
 
         def run(start: int) -> list[Result]:
-            return [function(item) for item in items[start : start + share]]
+            return [lent[0](item) for item in items[start : start + share]]
 
         share = max(1, -(-len(items) // self._count))
         others = [self._pool.submit(run, start) for start in range(share, len(items), share)]
-        results = run(0)
-        for other in others:
-            results += other.result()
-        return results
+        try:
+            results = run(0)
+            while others:
+                results += others.pop(0).result()
+            return results
+        finally:
+            lent.clear()
+            wait(others)
+            others.clear()  # their errors' tracebacks would form cycles
 
     def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """`map` for more items than memory holds."""
