@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from dataclasses import dataclass
@@ -73,6 +74,13 @@ def read_pair(path: PathLike) -> Pair:
     )
 
 
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # some file systems have no links
+        shutil.copy2(source, target)
+
+
 class SnapshotFolder:
     """The files that carry one solver's prefix."""
 
@@ -83,18 +91,21 @@ class SnapshotFolder:
         self.folder = Path(folder)
         self.newest: int | None = None  # the iteration of this run's last pair here
         self._proved = False
-        self._foreign_after: int | None = -1  # files of later iterations are not this run's; None once they are gone
+        self._own: set[str] = set()  # real paths of the files here that this run wrote, or continues from
+        self._restored: list[Path] = []  # the files that it was resumed from, wherever they lie
+        self._aside: Path | None = None  # where an earlier run's files go
+        self._cleared = False  # whether its states are out of the way
 
     @property
     def _hdf5(self) -> bool:
         return self.settings.snapshot_format == SolverParameter.HDF5
 
-    def path(self, iteration: int, kind: str) -> str:
-        return f"{self.prefix}_iter_{iteration}{kind}{'.h5' if self._hdf5 else ''}"
+    def path(self, iteration: int, kind: str, variant: int = 0) -> str:
+        return f"{self.prefix}_iter_{iteration}{f'.{variant}' if variant else ''}{kind}{'.h5' if self._hdf5 else ''}"
 
     def _existing(self, kind: str) -> list[tuple[int, Path]]:
         """Iterations and files, the newest first."""
-        pattern = re.compile(rf"{re.escape(self.stem)}_iter_([0-9]+){re.escape(kind)}(\.h5)?")
+        pattern = re.compile(rf"{re.escape(self.stem)}_iter_([0-9]+)(?:\.[0-9]+)?{re.escape(kind)}(\.h5)?")
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         found = [(int(match[1]), self.folder / name) for name in names if (match := pattern.fullmatch(name))]
         return sorted(((iteration, path) for iteration, path in found if path.is_file()), reverse=True)
@@ -112,7 +123,10 @@ class SnapshotFolder:
 
     def continue_from(self, pair: Pair) -> None:
         own = any(path.samefile(pair.path) for _, path in self._existing(STATE))
-        self.newest, self._foreign_after = (pair.state.iter, pair.state.iter) if own else (None, -1)
+        self._restored = [pair.path, *filter(None, [pair.weights])]
+        self.newest = pair.state.iter if own else None
+        self._aside, self._cleared = None, False
+        self._own = set(map(os.path.realpath, self._restored)) if own else set()
 
     def prove_writable(self, net: Net, history: list[Array]) -> None:
         """Find out now whatever would make a snapshot fail later."""
@@ -139,32 +153,56 @@ class SnapshotFolder:
             ) from error
         self._proved = True
 
-    def _move_earlier_run_aside(self) -> None:
-        if self._foreign_after is None:
-            return
-        files = [path for kind in (STATE, WEIGHTS) for at, path in self._existing(kind) if at > self._foreign_after]
-        if files:
-            names = (self.folder / f"{self.stem}_earlier_{number}" for number in itertools.count(1))
-            aside = next(name for name in names if not os.path.lexists(name))
-            aside.mkdir()
-            for path in files:
+    def _path_sparing(self, inputs: set[str], iteration: int, kind: str) -> str:
+        """The usual name, or one with a number added if the run started from the file of that name."""
+        taken, paths = inputs - self._own, (self.path(iteration, kind, variant) for variant in itertools.count())
+        path = next(path for path in paths if os.path.realpath(path) not in taken)
+        if path != (usual := self.path(iteration, kind)):
+            log.warning("%s is an input of this run, so it stays as it is, and the snapshot goes to %s", usual, path)
+        return path
+
+    def _make_way(self, iteration: int, weights: str, inputs: set[str]) -> None:
+        """Move aside an earlier run's files that this snapshot would replace, or that `latest` would prefer to it."""
+        staying = inputs | self._own
+        earlier = [] if self._cleared else self._existing(STATE)
+        states = {path: at for at, path in earlier if at >= iteration and os.path.realpath(path) not in staying}
+        replaced = [Path(weights)] if os.path.isfile(weights) and os.path.realpath(weights) not in staying else []
+        if states or replaced:
+            aside = self._aside_folder()
+            # A state needs its weights beside it. They also keep their place, where other programs may expect them.
+            for at, path in self._existing(WEIGHTS):
+                if at in states.values() and path not in replaced and not (aside / path.name).exists():
+                    _link_or_copy(path, aside / path.name)
+            moving = [path for path in (*states, *replaced) if not (aside / path.name).exists()]
+            for path in moving:
                 path.rename(aside / path.name)
-            log.warning("Moved %d snapshot files of an earlier run to %s", len(files), aside)
-        self._foreign_after = None
+            if moving:
+                log.warning("Moved %d snapshot files of an earlier run to %s", len(moving), aside)
+        self._cleared = True
+
+    def _aside_folder(self) -> Path:
+        if self._aside is None:
+            names = (self.folder / f"{self.stem}_earlier_{number}" for number in itertools.count(1))
+            self._aside = next(name for name in names if not os.path.lexists(name))
+        self._aside.mkdir(exist_ok=True)
+        return self._aside
 
     def write(self, net: Net, state: SolverSnapshot, losses: list[float], ranks: list[list[LayerStates]]) -> None:
         form = "HDF5" if self._hdf5 else "binary proto"
-        state.learned_net, path = self.path(state.iter, WEIGHTS), self.path(state.iter, STATE)
+        inputs = set(map(os.path.realpath, [*map(str, self._restored), *net._unloaded.sources]))
+        state.learned_net, path = (self._path_sparing(inputs, state.iter, kind) for kind in (WEIGHTS, STATE))
         diffs = [arrays for _, arrays in net._stored_layers("gradient")] if self.settings.snapshot_diff else None
         try:
-            self._move_earlier_run_aside()
+            self._make_way(state.iter, state.learned_net, inputs)
             log.info("Snapshotting to %s file %s", form, state.learned_net)
             write = write_weights_hdf5 if self._hdf5 else write_weights
             write(state.learned_net, net.name, net._stored_layers(), diffs)
+            self._own.add(os.path.realpath(state.learned_net))
             checksums = _file_checksum(state.learned_net), _history_checksum(state)
             state.resume_state = ResumeState(*checksums, losses, ranks[0], ranks[1:]).encode()
             log.info("Snapshotting solver state to %s file %s", form, path)
             write_solver_state(path, state, self._hdf5)
+            self._own.add(os.path.realpath(path))
         except OSError as error:
             raise CaffeError(f"cannot write {path}: {error.strerror or error}") from error
         self.newest = state.iter

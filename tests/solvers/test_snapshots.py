@@ -15,6 +15,7 @@ import pytest
 from solver_cases import assert_same_weights, logged, make_solver, weights_of, write_run
 
 import caffelite
+from caffelite.cli import main
 from caffelite.errors import CaffeError
 from caffelite.formats.solver_state import read_solver_state, write_solver_state
 from caffelite.proto.caffe_pb2 import NetParameter
@@ -111,10 +112,53 @@ def test_fresh_run_moves_earlier_snapshots_aside():
     earlier = Path(STATE).read_bytes()
     with logged() as lines:
         solved("random_seed: 4 max_iter: 5")
-    assert names() == ["tiny_earlier_1", *pairs(4, 5)]
+    assert names() == sorted(["tiny_earlier_1", *pairs(4, 5), "tiny_iter_8.caffemodel", "tiny_iter_12.caffemodel"])
+    assert snapshots.read_pair("saved/tiny_earlier_1/tiny_iter_8.solverstate").weights.parent.name == "tiny_earlier_1"
     assert names("saved/tiny_earlier_1") == pairs(4, 8, 12)
     assert Path("saved/tiny_earlier_1/tiny_iter_4.solverstate").read_bytes() == earlier
     assert any(line.endswith("tiny_earlier_1") for line in lines)
+
+
+def test_earlier_files_stay_until_they_are_in_the_way():
+    solved()
+    Path("saved/tiny_iter_12.solverstate").unlink()
+    earlier = Path("saved/tiny_iter_12.caffemodel").read_bytes()
+    solver = solved("random_seed: 4 snapshot: 0 max_iter: 10")
+    assert names() == sorted([*pairs(4, 8, 10), "tiny_iter_12.caffemodel"])
+    solver.step(2)
+    solver.snapshot()
+    solver.snapshot()
+    assert names("saved/tiny_earlier_1") == ["tiny_iter_12.caffemodel"]
+    assert Path("saved/tiny_earlier_1/tiny_iter_12.caffemodel").read_bytes() == earlier
+
+
+@pytest.mark.parametrize("max_iter", [5, 8, 12])
+@pytest.mark.parametrize("way", ["flag", "solver file", "link", "copy_from"])
+def test_starting_weights_stay_as_they_are(way, max_iter):
+    solved()
+    start = Path("saved/tiny_iter_8.caffemodel")
+    before = start.read_bytes()
+    Path("best").symlink_to(start)
+    named = {"solver file": f'weights: "./{start}"', "link": 'weights: "best"'}.get(way, "")
+    run = write_run(f"max_iter: {max_iter} {named}")
+    for _ in range(2):
+        if way == "copy_from":
+            solver = caffelite.get_solver(run)
+            solver.net.copy_from(start)
+            solver.solve()
+        else:
+            assert main(["train", "--solver", run, *["--weights", str(start)] * (way == "flag")]) == 0
+        assert start.read_bytes() == before
+        latest = caffelite.get_solver(run).snapshots.latest()
+        assert latest.state.iter == max_iter
+        assert latest.weights.read_bytes() != before
+
+
+def test_a_resumed_state_stays_whatever_its_name():
+    solved()
+    renamed = Path(STATE).rename("saved/tiny_iter_99.solverstate")
+    solved(resume=renamed)
+    assert renamed.is_file()
 
 
 @pytest.mark.parametrize(("prefix", "expected"), [("", "solver"), ("a/b/", "a/b/solver"), ("a/b/c", "a/b/c")])
