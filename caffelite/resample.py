@@ -1,37 +1,25 @@
 """Image resizing with pycaffe's numbers, which come from scikit-image's `resize` and SciPy's `zoom`.
 
-Both interpolate with B-splines over a mirrored border, and `resize` first blurs what it shrinks. Every step is a
-symmetric filter along one axis, so they fold into one short list of weights for each output row.
+Both interpolate over a mirrored border, and `resize` first blurs what it shrinks. For nearest and linear interpolation
+the two steps fold into one short list of weights for each output row. Higher orders are left to SciPy.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 
 import numpy as np
 
 from caffelite.blob import Array
+from caffelite.errors import import_extra
 
 MAX_ORDER = 5
 BLUR_REACH = 4  # standard deviations
-SPLINE_REACH = 24  # samples; beyond it the slowest spline filter is below float32's precision
 CHUNK_VALUES = 2**16  # gathered at a time, so that they stay in the cache
 
 
-def _spline(order: int, offsets: Array) -> Array:
-    """The centred B-spline of this order, as a sum of truncated powers."""
-    inside = (order + 1) / 2 - np.abs(offsets)
-    terms = [(-1) ** k * math.comb(order + 1, k) * np.maximum(inside - k, 0) ** order for k in range(order // 2 + 1)]
-    return np.sum(terms, axis=0) / math.factorial(order)
-
-
-def _spline_filter(order: int) -> Array:
-    """The filter that turns samples into the coefficients of the spline through them."""
-    if order < 2:
-        return np.ones(1)
-    samples = _spline(order, np.arange(-SPLINE_REACH, SPLINE_REACH + 1))
-    return np.fft.fftshift(np.fft.ifft(1 / np.fft.fft(np.fft.ifftshift(samples))).real)
+def _blur_sigma(old: int, new: int) -> float:
+    return max(0, (old / new - 1) / 2)
 
 
 def _blur_filter(sigma: float) -> Array:
@@ -45,17 +33,14 @@ def _blur_filter(sigma: float) -> Array:
 @functools.lru_cache(maxsize=64)
 def _taps(old: int, new: int, order: int, by_area: bool) -> tuple[Array, Array]:
     """For each new row, the old rows that it sums and their weights: two (new, taps) arrays."""
-    smoothing = _spline_filter(order)
     centres: Array
     if by_area:
-        centres = (np.arange(new) + 0.5) * (old / new) - 0.5
-        smoothing = np.convolve(smoothing, _blur_filter((old / new - 1) / 2))
+        centres, smoothing = (np.arange(new) + 0.5) * (old / new) - 0.5, _blur_filter(_blur_sigma(old, new))
     else:
-        centres = np.arange(new) * ((old - 1) / max(new - 1, 1))
-    first = np.floor(centres if order % 2 else centres + 0.5).astype(np.intp) - order // 2
+        centres, smoothing = np.arange(new) * ((old - 1) / max(new - 1, 1)), np.ones(1)
+    first = np.floor(centres if order else centres + 0.5).astype(np.intp)
     weights = np.zeros((new, order + len(smoothing)))
-    for knot in range(order + 1):
-        share = _spline(order, first + knot - centres) if order else np.ones(new)
+    for knot, share in enumerate([first + 1 - centres, centres - first] if order else [np.ones(new)]):
         weights[:, knot : knot + len(smoothing)] += np.outer(share, smoothing)
     period = max(2 * (old - 1), 1)
     rows = (first[:, None] - len(smoothing) // 2 + np.arange(weights.shape[1])) % period
@@ -76,11 +61,26 @@ def _resample_rows(matrix: Array, new: int, order: int, by_area: bool) -> Array:
     return result
 
 
+def _resample_by_splines(image: Array, height: int, width: int, order: int, by_area: bool) -> Array:
+    ndimage = import_extra("scipy.ndimage", "splines", f"Resizing with interp_order {order}")
+    sizes = list(zip(image.shape, (height, width)))
+    planes = []
+    for plane in np.atleast_3d(image).astype(np.float32).transpose(2, 0, 1):
+        if by_area:
+            plane = ndimage.gaussian_filter(plane, [_blur_sigma(old, new) for old, new in sizes], mode="mirror")
+        planes.append(
+            ndimage.zoom(plane, [new / old for old, new in sizes], order=order, mode="mirror", grid_mode=by_area)
+        )
+    return np.stack(planes, axis=2).reshape(height, width, *image.shape[2:])
+
+
 def resample(image: Array, height: int, width: int, order: int, by_area: bool) -> Array:
     """An (H, W, ...) image as a new float32 one of (height, width, ...).
 
     `by_area` lines up the images' outer edges and blurs before shrinking; otherwise the corner pixels line up.
     """
+    if order > 1:
+        return _resample_by_splines(image, height, width, order, by_area)
     old_height, old_width, *channels = image.shape
     rows = _resample_rows(image.astype(np.float32, copy=False).reshape(old_height, -1), height, order, by_area)
     columns = _resample_rows(rows.T.reshape(old_width, -1), width, order, by_area)  # (width, channels * height)

@@ -1,4 +1,5 @@
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -132,3 +133,10 @@ def test_absurd_sizes_and_unknown_inputs_are_refused():
         resize_image(RGB, (10**6, 10**6))
     with pytest.raises(caffe.CaffeError, match='Did you mean "data"'):
         transformer([1, 2, 3]).preprocess("date", RGB)
+
+
+def test_only_higher_orders_need_scipy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.ndimage", None)
+    assert resize_image(RGB, (2, 2), 0).shape == resize_image(RGB, (2, 2), 1).shape == (2, 2, 3)
+    with pytest.raises(caffe.CaffeError, match='interp_order 3 needs scipy, from the "splines" extra'):
+        resize_image(RGB, (2, 2), 3)
