@@ -28,6 +28,7 @@ class ImageNetwork(Net):
         raw_scale: float | None,
         channel_swap: Sequence[int] | None,
     ) -> None:
+        self._refuse_phase(pretrained_file, "the weights file")
         super().__init__(model_file, TEST, weights=pretrained_file)
         require(self.inputs, f"{model_file}: the net has no Input layer; give its deploy prototxt")
         name = self.inputs[0]
@@ -43,6 +44,13 @@ class ImageNetwork(Net):
             self.transformer.set_mean(name, mean)
         if input_scale is not None:
             self.transformer.set_input_scale(name, input_scale)
+
+    def _refuse_phase(self, argument: object, expected: str) -> None:
+        """`Net` takes a phase among its first arguments, so scripts often pass one here too."""
+        require(
+            not isinstance(argument, (int, np.integer)),
+            f"{type(self).__name__} was given {argument} in place of {expected}. It takes no phase, and runs in TEST.",
+        )
 
     def _answers(self, images: Iterable[Array]) -> Iterator[Array]:
         """The first output for each image. Only one batch of them is in memory at a time."""
@@ -68,6 +76,7 @@ class Classifier(ImageNetwork):
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
     ) -> None:
+        self._refuse_phase(image_dims, "image_dims, a (height, width)")
         super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
         self.crop_dims = np.array(self.blobs[self.inputs[0]].shape[2:])
         self.image_dims = image_dims if image_dims is not None and len(image_dims) else self.crop_dims

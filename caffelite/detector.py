@@ -33,6 +33,7 @@ class Detector(ImageNetwork):
         channel_swap: Sequence[int] | None = None,
         context_pad: int | None = None,
     ) -> None:
+        self._refuse_phase(mean, "mean, an array")
         super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
         self.configure_crop(context_pad)
 

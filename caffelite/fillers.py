@@ -25,7 +25,8 @@ class Filler:
         require(kind != "gaussian" or message.std > 0, f"the filler's std is {message.std:g}; it must be above 0")
         require(kind != "uniform" or message.min <= message.max, "the filler's min is above its max")
         if kind == "bilinear":
-            require(len(shape) == 4 and shape[2] == shape[3], f"the bilinear filler needs square filters, not {shape}")
+            require(len(shape) == 4, f"the bilinear filler is for 2-d filters, whose weights have 4 axes, not {shape}")
+            require(shape[2] == shape[3], f"the bilinear filler needs square filters, not {shape}")
         self.message, self.seed = message, new_seed()
         self.is_random = kind not in ("constant", "bilinear")
         self.is_deliberate = spelled_out and not self.is_random  # such values need no weights file

@@ -86,10 +86,16 @@ def predict(
 def _classes(
     name: str, count: int, top: int, labels: Sequence[str] | None, scores: Array, spreads: Array | None = None
 ) -> list[list[Prediction]]:
+    found = f'"{name}" has the shape {scores.shape}'
     require(
-        scores.shape[:1] == (count,) and sum(size > 1 for size in scores.shape[1:]) <= 1,
-        f'"{name}" has the shape {scores.shape}, not a row of scores for each of {count} images. '
-        "Name another with --blob, or try --batch_size 1.",
+        sum(size > 1 for size in scores.shape[1:]) <= 1,
+        f"{found}: a map for each image, such as a score for each pixel, not a row of scores. "
+        "Name a blob of class scores with --blob, or read the map from net.forward() in Python.",
+    )
+    require(
+        scores.shape[:1] == (count,),
+        f"{found}, not a row of scores for each of {count} images. "
+        f"Name another with --blob{', or try --batch_size 1' if count > 1 and scores.shape[:1] == (1,) else ''}.",
     )
     scores = scores.reshape(count, -1)
     classes = scores.shape[1]

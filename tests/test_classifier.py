@@ -50,3 +50,10 @@ def test_context_beyond_the_image_is_the_mean():
     np.testing.assert_allclose(corner[2:, 2:], image[:6, :6], atol=1e-6)
     border = detector.transformer.preprocess("data", corner)
     np.testing.assert_allclose([border[:, :2], border[:, :, :2].swapaxes(1, 2)], 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [caffe.Classifier, caffe.Detector])
+@pytest.mark.parametrize("arguments", [("net.caffemodel", caffe.TEST), (caffe.TEST, "net.caffemodel")])
+def test_a_phase_among_the_arguments_is_named(kind, arguments):
+    with pytest.raises(caffe.CaffeError, match=f"{kind.__name__} was given 1 in place of .* takes no phase"):
+        kind("deploy.prototxt", *arguments)
