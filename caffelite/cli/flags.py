@@ -5,9 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shutil
+import textwrap
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from caffelite.errors import CaffeError, require, suggestion
+
+Flags = dict[str, tuple[str, argparse.Action]]  # by name: the spelling that argparse knows, and the action
 
 TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
@@ -60,10 +65,10 @@ def _key(flag: str) -> str:
     return flag.lstrip("-").replace("-", "_")
 
 
-def _glog_parser() -> argparse.ArgumentParser:
+def _glog_parser() -> Parser:
     parser = Parser(prog="caffelite", add_help=False)
     parser.add_argument("--minloglevel", type=int)
-    parser.add_argument("--log_dir", default=os.environ.get("GLOG_log_dir"))  # noqa: SIM112
+    parser.add_argument("--log_dir")
     for name in IDLE_GLOG_SWITCHES:
         parser.add_argument(f"--{name}", action="store_true", default=argparse.SUPPRESS)
     for name in IDLE_GLOG_VALUES:
@@ -71,53 +76,68 @@ def _glog_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _subparsers(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
-    choosers = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
-    return [subparser for chooser in choosers for subparser in chooser.choices.values()]
-
-
-def _declared(parser: argparse.ArgumentParser) -> dict[str, tuple[str, argparse.Action]]:
-    """Each flag's name, with the spelling that argparse knows it by and its action."""
-    flags = {key: flag for subparser in _subparsers(parser) for key, flag in _declared(subparser).items()}
-    return flags | {_key(option): (option, action) for option, action in parser._option_string_actions.items()}
-
-
-class _Help(argparse.HelpFormatter):
-    """Wraps a description's prose to the terminal, and keeps paragraphs with indented lines, such as examples."""
-
-    def _fill_text(self, text: str, width: int, indent: str) -> str:
-        wrap = super()._fill_text
-        paragraphs = text.strip("\n").split("\n\n")
-        return "\n\n".join(part if re.search(r"(?m)^ ", part) else wrap(part, width, indent) for part in paragraphs)
-
-
 class Parser(argparse.ArgumentParser):
     """Reads `-x v`, `--x=v`, `--nox` and `--x=false`, with dashes or underscores, and raises on a bad line."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"formatter_class": _Help, "allow_abbrev": False, **settings})
+        # argparse has no public list of what was declared.
+        self._own_flags: Flags = {}
+        self._subcommands: Mapping[str, Parser] = {}
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        return self._note(super().add_argument(*names, **settings))
+
+    def add_argument_group(self, *names: Any, **settings: Any) -> Any:
+        group: Any = super().add_argument_group(*names, **settings)
+        add = group.add_argument
+        group.add_argument = lambda *names, **settings: self._note(add(*names, **settings))
+        return group
+
+    def add_subparsers(self, **settings: Any) -> Any:
+        chooser = super().add_subparsers(**settings)
+        self._subcommands = chooser.choices
+        return chooser
+
+    def _note(self, action: argparse.Action) -> argparse.Action:
+        self._own_flags |= {_key(option): (option, action) for option in action.option_strings}
+        return action
+
+    def flags(self) -> Flags:
+        """Those of this parser and of its subcommands."""
+        inner = {key: flag for parser in self._subcommands.values() for key, flag in parser.flags().items()}
+        return inner | self._own_flags
+
+    def format_help(self) -> str:
+        """Wraps the description's prose to the terminal, and keeps paragraphs with indented lines, such as examples."""
+        width = max(shutil.get_terminal_size().columns - 2, 20)
+        parts = (self.description or "").strip("\n").split("\n\n")
+        self.description = "\n\n".join(
+            part if re.search(r"(?m)^ ", part) else textwrap.fill(part, width) for part in parts
+        )
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise CaffeError(f"{message}{'' if message.endswith(('.', '?')) else '.'} See {self.prog} --help.")
 
     def is_switch(self, word: str) -> bool:
         """Whether the word is a flag that takes no value."""
-        flags = _declared(_glog_parser()) | _declared(self)
+        flags = _glog_parser().flags() | self.flags()
         found = flags.get(_key(word)) or flags.get(_key(word).removeprefix("no").lstrip("_"))
         return found is not None and found[1].nargs == 0
 
     def parse(self, words: list[str]) -> argparse.Namespace:
         """The command's arguments, with `minloglevel` and `log_dir`, which every command takes."""
         glog = _glog_parser()
-        own_flags = _declared(self)
-        glog_options = {option for key, (option, _) in _declared(glog).items() if key not in own_flags}
-        words = self._respell(words, _declared(glog) | own_flags)
+        own_flags = self.flags()
+        glog_options = {option for key, (option, _) in glog.flags().items() if key not in own_flags}
+        words = self._respell(words, glog.flags() | own_flags)
         logging = glog.parse_args([word for word in words if word.partition("=")[0] in glog_options])
         words = [word for word in words if word.partition("=")[0] not in glog_options]
-        args = self.parse_args(words) if _subparsers(self) or "--" in words else self.parse_intermixed_args(words)
+        args = self.parse_args(words) if self._subcommands or "--" in words else self.parse_intermixed_args(words)
         return argparse.Namespace(**vars(logging) | vars(args))
 
-    def _respell(self, words: list[str], flags: dict[str, tuple[str, argparse.Action]]) -> list[str]:
+    def _respell(self, words: list[str], flags: Flags) -> list[str]:
         """The same line as argparse spells it."""
         respelled: list[str] = []
         remaining = iter(words)

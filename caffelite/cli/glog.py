@@ -43,14 +43,23 @@ def logging_as_asked(args: argparse.Namespace) -> Iterator[None]:
         if args.minloglevel is not None:
             stack.callback(stderr_handler.setLevel, stderr_handler.level)
             set_level(args.minloglevel)
-        if args.log_dir and launch().rank == 0:
-            path = Path(args.log_dir, f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}")
-            stack.enter_context(logging_to(path))
-            _link_as_newest(path)
+        folder = os.environ.get("GLOG_log_dir") if args.log_dir is None else args.log_dir  # noqa: SIM112
+        if folder and launch().rank == 0:
+            path = Path(folder, f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}")
+            try:
+                stack.enter_context(logging_to(path))
+            except OSError as error:
+                if args.log_dir:
+                    raise
+                log.warning(
+                    "No log file is kept, since GLOG_log_dir, %s, cannot be written: %s", folder, error.strerror
+                )
+            else:
+                _link_as_newest(path)
         yield
 
 
 def warnings_only(args: argparse.Namespace) -> AbstractContextManager[None]:
     """For a command whose result is on stdout: hide information, unless `--minloglevel` asks for it."""
     is_default = args.minloglevel is None and stderr_handler.level < logging.WARNING
-    return logging_as_asked(argparse.Namespace(minloglevel=1 if is_default else None, log_dir=None))
+    return logging_as_asked(argparse.Namespace(minloglevel=1 if is_default else None, log_dir=""))
