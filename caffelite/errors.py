@@ -8,11 +8,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from caffelite.escaping import printable
+
 
 class CaffeError(RuntimeError):
     """A fault in the user's files, arrays or settings. The message says where, what was found and what to do."""
 
     place: str | None = None
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def require(condition: object, message: str) -> None:

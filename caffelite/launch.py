@@ -23,6 +23,6 @@ class Launch(NamedTuple):
 def launch() -> Launch:
     for names in VARIABLES:
         rank, ranks = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and ranks.isdecimal():
+        if rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks):
             return Launch(int(rank), int(ranks))
     return Launch()

@@ -7,6 +7,8 @@ import os
 import sys
 import time
 
+from caffelite.escaping import printable
+
 LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 
@@ -25,6 +27,20 @@ class _StderrHandler(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    if (safe := printable(message := record.getMessage())) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+def _glog_level(text: str) -> int:
+    """A level's number or name. Anything else counts as 0, as in glog."""
+    try:
+        return int(text)
+    except ValueError:
+        return {"WARNING": 1, "ERROR": 2, "FATAL": 3}.get(text.strip().upper(), 0)
+
+
 def set_level(glog_level: int) -> None:
     """Show messages from this level up: 0 information, 1 warnings, 2 errors, 3 nothing."""
     stderr_handler.setLevel(LEVELS[max(0, min(glog_level, 3))])
@@ -34,6 +50,7 @@ stderr_handler = _StderrHandler()
 stderr_handler.setFormatter(GlogFormatter())
 log = logging.getLogger("caffelite")
 log.addHandler(stderr_handler)
+log.addFilter(_make_printable)
 log.setLevel(logging.INFO)
 log.propagate = False
-set_level(int(os.environ.get("GLOG_minloglevel") or 0))  # noqa: SIM112
+set_level(_glog_level(os.environ.get("GLOG_minloglevel", "")))  # noqa: SIM112

@@ -11,6 +11,7 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.curves import ACCURACY, LOSS, OTHER, RATE, Curve, Key, read_curves
 from caffelite.errors import require
+from caffelite.escaping import printable
 from caffelite.figure_style import COLOURS, figure, plain_log_ticks
 from caffelite.formats.text import PathLike
 
@@ -70,7 +71,7 @@ def _draw_panel(axes: Axes, quantity: str, runs: Mapping[str, Mapping[Key, Curve
             line, ending = _draw_curve(axes, key, curves[key], colour, alike.index(key))
             words = (run if len(runs) > 1 else "", "" if quantity == RATE else key.net, key.output)
             lines.append(line)
-            labels.append(f"{' '.join(filter(None, words)) or 'last'}: {ending}")
+            labels.append(printable(f"{' '.join(filter(None, words)) or 'last'}: {ending}"))
             values += curves[key].values
     shown = np.array(values)[np.isfinite(values)]
     if quantity in (LOSS, RATE) and shown.size and 0 < shown.min() < shown.max() / LOG_RANGE:
@@ -108,4 +109,4 @@ def plot_logs(logs: Sequence[PathLike], output: PathLike, title: str | None = No
         panels[-1].locator_params(axis="x", integer=True, nbins=7)
         panels[-1].xaxis.set_major_formatter("{x:,.0f}")
         if title or len(runs) == 1:
-            drawing.suptitle(title or next(iter(runs)), x=0.01, horizontalalignment="left", fontsize=13)
+            drawing.suptitle(printable(title or next(iter(runs))), x=0.01, horizontalalignment="left", fontsize=13)

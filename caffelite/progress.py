@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import TypeVar
 
+from caffelite.escaping import printable
+
 Item = TypeVar("Item")
 
 
@@ -32,11 +34,11 @@ def progress_bar(description: str, total: int | None, start: int = 0) -> Iterato
         refresh_per_second=4,
         transient=True,
     )
-    task = bar.add_task(description, total=total, completed=start, note="")
+    task = bar.add_task(printable(description, keep=""), total=total, completed=start, note="")
 
     def advance(steps: int = 1, note: str | None = None) -> None:
         if note is not None:
-            bar.update(task, note=note)
+            bar.update(task, note=printable(note, keep=""))
         bar.advance(task, steps)
 
     with bar:

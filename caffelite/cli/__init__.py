@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from caffelite.cli.flags import Parser, is_flag, with_flag_files
 from caffelite.errors import CaffeError, suggestion
+from caffelite.escaping import printable
 from caffelite.version import VERSION
 
 # Command `name` lives in `caffelite.cli.name`, which is imported only when it runs.
@@ -133,6 +134,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
     except (CaffeError, OSError, MemoryError) as error:
-        print(f"caffelite: error: {_explain(error)}", file=sys.stderr)
+        print(printable(f"caffelite: error: {_explain(error)}"), file=sys.stderr)
         return 1
     return 0

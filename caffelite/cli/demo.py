@@ -17,6 +17,7 @@ from caffelite.cli import parser_for
 from caffelite.cli.flags import add_force
 from caffelite.cli.terminal import say
 from caffelite.cli.train import train
+from caffelite.escaping import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     say(f"Wrote the example to {folder}. Running: caffelite {shlex.join(command)}")
     solver = train(parser_for("train").parse(command[1:]))
     if solver.iter < solver.param.max_iter:
-        print(f"To go on: caffelite {shlex.join(command)} --snapshot latest")
+        print(printable(f"To go on: caffelite {shlex.join(command)} --snapshot latest"))
         return
     data_layer = solver.net.layers[0].message
     flags = {
@@ -45,4 +46,4 @@ def run(args: argparse.Namespace) -> None:
     }
     words = [*(word for flag in flags.items() for word in flag), folder / "samples" / "sneaker.png"]
     print(f"accuracy = {solver.test_scores[0]['accuracy'][0]:g}")
-    print(f"Try next: caffelite predict {shlex.join(map(str, words))}")
+    print(printable(f"Try next: caffelite predict {shlex.join(map(str, words))}"))

@@ -13,6 +13,7 @@ import argparse
 
 from caffelite.cli.flags import add_force
 from caffelite.draw import RANK_DIRECTIONS, draw_net_to_file
+from caffelite.escaping import printable
 from caffelite.formats.atomic import refuse_existing
 from caffelite.formats.prototxt import read_net
 from caffelite.proto.caffe_pb2 import TEST, TRAIN
@@ -32,4 +33,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     refuse_existing(args.output, args.force)
     draw_net_to_file(read_net(args.model).message, args.output, args.rankdir, PHASES[args.phase], args.display_lrm)
-    print(f"Wrote {args.output}")
+    print(printable(f"Wrote {args.output}"))

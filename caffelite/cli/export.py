@@ -14,6 +14,7 @@ import argparse
 from caffelite.cli.flags import add_force
 from caffelite.cli.net_flags import add_input_flag
 from caffelite.cli.terminal import notices_only
+from caffelite.escaping import printable
 from caffelite.export import export_onnx
 
 
@@ -32,6 +33,6 @@ def run(args: argparse.Namespace) -> None:
             args.model, args.weights, args.output, inputs=dict(args.input), verify=args.verify, force=args.force
         )
     if difference is not None:
-        print(f"Wrote {args.output}. ONNX Runtime agrees within {difference:.1e} of the outputs' scale.")
+        print(printable(f"Wrote {args.output}. ONNX Runtime agrees within {difference:.1e} of the outputs' scale."))
     else:
-        print(f"Wrote {args.output}, unchecked.{' To check it: pip install onnxruntime' * args.verify}")
+        print(printable(f"Wrote {args.output}, unchecked.{' To check it: pip install onnxruntime' * args.verify}"))

@@ -17,6 +17,7 @@ from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
 from caffelite.cli.image_flags import add_image_flags
 from caffelite.cli.net_flags import add_input_flag, add_net_flags, note_device
+from caffelite.escaping import printable
 
 if TYPE_CHECKING:
     from caffelite.methods.finetuning import Epoch, Finetuned
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in PASSED_ON.split()}
     with warnings_only(args):
         result = finetune(**options, inputs=dict(args.input), stages=args.stage, after_epoch=_print_epoch)
-    print(f"To use the new net:\n  {shlex.join(_predict_command(result))} IMAGE...")
+    print(printable(f"To use the new net:\n  {shlex.join(_predict_command(result))} IMAGE..."))
 
 
 def _print_epoch(epoch: Epoch) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 
 from caffelite.cli.flags import add_force
+from caffelite.escaping import printable
 from caffelite.formats.atomic import refuse_existing
 from caffelite.plotting import plot_logs
 
@@ -26,4 +27,4 @@ def run(args: argparse.Namespace) -> None:
     output = args.output or f"{args.logs[0].removesuffix('.log')}.png"
     refuse_existing(output, args.force)
     plot_logs(args.logs, output, args.title)
-    print(f"Wrote {output}")
+    print(printable(f"Wrote {output}"))

@@ -19,6 +19,7 @@ from caffelite.cli.glog import warnings_only
 from caffelite.cli.image_flags import add_image_flags, preprocessing_from
 from caffelite.cli.net_flags import add_deploy_flags, deployed_net, note_device
 from caffelite.errors import require
+from caffelite.escaping import printable
 from caffelite.progress import track
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ def run(args: argparse.Namespace) -> None:
             if args.json:
                 records.append({"image": args.images[index], "predictions": [_record(each) for each in found]})
             else:
-                print(args.images[index], *([_row(each) for each in found] or ["nothing found"]), sep="\n  ")
+                lines = [args.images[index], *([_row(each) for each in found] or ["nothing found"])]
+                print(*(printable(line, keep="\t") for line in lines), sep="\n  ")
     if args.json:
         print(json.dumps(records, indent=2))
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import argparse
 
+from caffelite.escaping import printable
+
 DROPOUT = "train without dropout, with weight decay, with dropout, and with dropout and max-norm"
 TRANSFER = "move the first n layers between nets that learn two halves of the classes"
 
@@ -45,4 +47,4 @@ def run(args: argparse.Namespace) -> None:
         page = study_dropout(**common, train_size=args.train_size, max_norm=args.max_norm, samples=args.samples).report
     else:
         page = study_transfer(**common, layers=args.layers, classes_a=args.classes_a).report
-    print(f"The report is {page}")
+    print(printable(f"The report is {page}"))

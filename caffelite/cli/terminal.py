@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from caffelite.curves import ACCURACY_NAME
+from caffelite.escaping import printable
 from caffelite.log import log, stderr_handler
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ REFRESH_SECONDS = 0.2
 
 def say(text: str) -> None:
     with suppress(OSError):  # training outlives a terminal that was closed
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):

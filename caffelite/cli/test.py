@@ -14,6 +14,7 @@ import sys
 from caffelite.cli.net_flags import add_net_flags, comma_list, note_device
 from caffelite.cli.terminal import notices_only
 from caffelite.errors import require
+from caffelite.escaping import printable
 from caffelite.log import log
 from caffelite.progress import track
 
@@ -50,4 +51,4 @@ def run(args: argparse.Namespace) -> None:
         for line in describe(net, tally.means):
             log.info("%s", line)
             if sys.stderr.isatty():
-                print(line)
+                print(printable(line))

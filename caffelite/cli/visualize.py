@@ -13,6 +13,7 @@ from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
 from caffelite.cli.image_flags import add_image_flags, preprocessing_from
 from caffelite.cli.net_flags import add_deploy_flags, comma_list, deployed_net, note_device
+from caffelite.escaping import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("layers", "channels", "method", "batch_size", "force")}
     with warnings_only(args):
         net = deployed_net(args)
-        print(f"Wrote {visualize(net, images, args.output, preprocessing_from(args), **options)}")
+        print(printable(f"Wrote {visualize(net, images, args.output, preprocessing_from(args), **options)}"))
 
 
 def _images_at(path: Path) -> list[Path]:

@@ -13,6 +13,7 @@ import argparse
 
 from caffelite.cpu.jit import cache_folder
 from caffelite.errors import require
+from caffelite.escaping import printable
 from caffelite.formats.prototxt import read_solver
 from caffelite.log import set_level
 from caffelite.net import Net
@@ -44,4 +45,4 @@ def run(args: argparse.Namespace) -> None:
             pass
     folder = cache_folder()
     require(folder.is_dir(), f"cannot write to {folder.parent}; set CAFFELITE_CACHE to a folder that is writable")
-    print(f"{len(list(folder.iterdir()))} kernels are ready in {folder}")
+    print(printable(f"{len(list(folder.iterdir()))} kernels are ready in {folder}"))

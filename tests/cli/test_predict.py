@@ -114,3 +114,17 @@ def test_a_numbered_class_stands_apart_from_its_score(monkeypatch):
     Image.new("RGB", (60, 60)).save("black.png")
     draw_boxes("black.png", [Prediction(1, "1", 0.62, box=(0.2, 0.2, 0.8, 0.8))], "drawn.png")
     assert captions == ["1: 0.62"]
+
+
+@pytest.mark.parametrize("images", [["red.png"], ["red.png", "blue.png"]])
+def test_a_per_pixel_net_is_called_one(command, capsys, images):
+    assert main([*command, "--blob", "thin", *images]) == 1
+    message = capsys.readouterr().err
+    assert "a score for each pixel" in message and "--batch_size" not in message
+
+
+def test_labels_and_file_names_send_no_control_codes(command, capsys, tmp_path):
+    (tmp_path / "labels.txt").write_text("a\nb\nc\x1b[2J\n")
+    (tmp_path / "red.png").rename("\u202ered.png")
+    assert main([*command, "--labels", "labels.txt", "--top", "1", "\u202ered.png"]) == 0
+    assert capsys.readouterr().out == "\\u202ered.png\n  200.0000  c\\x1b[2J\n"
