@@ -22,38 +22,24 @@ if TYPE_CHECKING:
     from caffelite.classifier import Classifier as Classifier
     from caffelite.detector import Detector as Detector
     from caffelite.errors import CaffeError as CaffeError
-    from caffelite.export import export_onnx as export_onnx
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.layers.python import Layer as Layer
-    from caffelite.methods.averaging import average_thinned as average_thinned
-    from caffelite.methods.deconvnet import deconvnet as deconvnet
-    from caffelite.methods.dropout_study import study_dropout as study_dropout
-    from caffelite.methods.finetuning import finetune as finetune
-    from caffelite.methods.transfer_study import study_transfer as study_transfer
-    from caffelite.methods.visualize import visualize as visualize
+    from caffelite.methods.dropout.averaging import average_thinned as average_thinned
+    from caffelite.methods.dropout.study import study_dropout as study_dropout
+    from caffelite.methods.transfer.finetuning import finetune as finetune
+    from caffelite.methods.transfer.study import study_transfer as study_transfer
+    from caffelite.methods.visualize.deconvnet import deconvnet as deconvnet
+    from caffelite.methods.visualize.report import visualize as visualize
     from caffelite.net import Net as Net
     from caffelite.net_spec import NetSpec as NetSpec
     from caffelite.net_spec import layers as layers
     from caffelite.net_spec import params as params
     from caffelite.net_spec import to_proto as to_proto
+    from caffelite.onnx import export_onnx as export_onnx
     from caffelite.proto.caffe_pb2 import TEST as TEST
     from caffelite.proto.caffe_pb2 import TRAIN as TRAIN
     from caffelite.proto.caffe_pb2 import LayerParameter as LayerParameter
     from caffelite.proto.caffe_pb2 import SolverParameter as SolverParameter
-    from caffelite.runtime import NCCL as NCCL
-    from caffelite.runtime import Timer as Timer
-    from caffelite.runtime import has_nccl as has_nccl
-    from caffelite.runtime import init_log as init_log
-    from caffelite.runtime import log as log
-    from caffelite.runtime import set_device as set_device
-    from caffelite.runtime import set_mode_cpu as set_mode_cpu
-    from caffelite.runtime import set_mode_gpu as set_mode_gpu
-    from caffelite.runtime import set_multiprocess as set_multiprocess
-    from caffelite.runtime import set_solver_count as set_solver_count
-    from caffelite.runtime import set_solver_rank as set_solver_rank
-    from caffelite.runtime import solver_count as solver_count
-    from caffelite.runtime import solver_rank as solver_rank
-    from caffelite.seeds import set_random_seed as set_random_seed
     from caffelite.solvers import AdaDeltaSolver as AdaDeltaSolver
     from caffelite.solvers import AdaGradSolver as AdaGradSolver
     from caffelite.solvers import AdamSolver as AdamSolver
@@ -62,6 +48,20 @@ if TYPE_CHECKING:
     from caffelite.solvers import SGDSolver as SGDSolver
     from caffelite.solvers import Solver as Solver
     from caffelite.solvers import get_solver as get_solver
+    from caffelite.support.runtime import NCCL as NCCL
+    from caffelite.support.runtime import Timer as Timer
+    from caffelite.support.runtime import has_nccl as has_nccl
+    from caffelite.support.runtime import init_log as init_log
+    from caffelite.support.runtime import log as log
+    from caffelite.support.runtime import set_device as set_device
+    from caffelite.support.runtime import set_mode_cpu as set_mode_cpu
+    from caffelite.support.runtime import set_mode_gpu as set_mode_gpu
+    from caffelite.support.runtime import set_multiprocess as set_multiprocess
+    from caffelite.support.runtime import set_solver_count as set_solver_count
+    from caffelite.support.runtime import set_solver_rank as set_solver_rank
+    from caffelite.support.runtime import solver_count as solver_count
+    from caffelite.support.runtime import solver_rank as solver_rank
+    from caffelite.support.seeds import set_random_seed as set_random_seed
 
 __version__ = VERSION
 

@@ -53,7 +53,7 @@ class Dependent(Protocol):
         """Compute whatever was left to be derived from values that are about to change."""
 
 
-class Mirror:
+class SyncedArray:
     """The data or the diff of a blob, and the record of whether it or a private buffer holds the newer values."""
 
     __slots__ = ("capacity", "dependents", "memory", "pending", "pending_shape", "version", "was_held")
@@ -154,7 +154,7 @@ class Blob:
 
     def __init__(self, *shape: Any) -> None:
         self._shape: Shape = ()
-        self.values, self.gradient = Mirror(), Mirror()
+        self.values, self.gradient = SyncedArray(), SyncedArray()
         self.borrows = False  # whether `values` belongs to another blob
         self.reshape(*shape)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from caffelite.errors import CaffeError, import_extra, require
-from caffelite.figure_style import INK, MUTED
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.prototxt import net_from_message
 from caffelite.formats.text import PathLike
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, Phase, PoolingParameter
+from caffelite.reports.style import INK, MUTED
 
 RANK_DIRECTIONS = ("LR", "TB", "BT", "RL")
 FONT = "Helvetica,Arial,sans-serif"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from caffelite.escaping import printable
+from caffelite.support.escaping import printable
 
 
 class CaffeError(RuntimeError):

@@ -12,12 +12,12 @@ from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
 
 from caffelite.blob import Array, checked_shape
+from caffelite.data.resample import MAX_ORDER, resample
 from caffelite.errors import CaffeError, located, suggestion
 from caffelite.formats.blobs import array_to_blob, blob_to_array
 from caffelite.formats.text import PathLike
 from caffelite.formats.wire import nested, piece_bytes
 from caffelite.proto import caffe_pb2
-from caffelite.resample import MAX_ORDER, resample
 
 Sizes = Sequence[int] | Array
 

@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike
 
 from caffelite.blob import Array, Blob, BlobVec
 from caffelite.errors import CaffeError, located, require, suggestion
+from caffelite.execution.batches import batches, joined, leading
+from caffelite.execution.engine import Executor
+from caffelite.execution.trace import ADD_TO_DIFFS, GradientUse
 from caffelite.formats.blobs import blob_to_array
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import StoredBlob, StoredLayer, read_weights, write_weights, write_weights_hdf5
-from caffelite.graph.batches import batches, joined, leading
-from caffelite.graph.executor import Executor
 from caffelite.graph.gradients import mark_gradients
-from caffelite.graph.rules import net_state
-from caffelite.graph.trace import ADD_TO_DIFFS, Sink
+from caffelite.graph.phases import net_state
 from caffelite.graph.weights import Unloaded, load_weights, pair_by_name
 from caffelite.graph.wiring import Wiring
-from caffelite.log import log
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter
+from caffelite.support.log import log
 
 LayerCallback = Callable[[int], object]
 
@@ -57,31 +57,31 @@ class Net:
         self.name, self.phase, self._file, self._state = file.message.name, phase, file, state
         self._wiring = wiring = Wiring(file, state, inputs or {})
         wiring.prepare()
-        mark_gradients(wiring.sites, file.message.force_backward)
+        mark_gradients(wiring.instances, file.message.force_backward)
         self._executor = Executor(wiring, observable, trains=phase == TRAIN)
-        self._unloaded = Unloaded(wiring.sites)
+        self._unloaded = Unloaded(wiring.instances)
         self._callbacks: dict[str, list[LayerCallback]] = {}
         self._hinted = file.message.force_backward
 
-        sites = wiring.sites
-        self.layers: list[Any] = [site.layer.public for site in sites]
-        self._layer_names = [site.message.name for site in sites]
+        instances = wiring.instances
+        self.layers: list[Any] = [instance.layer.public for instance in instances]
+        self._layer_names = [instance.message.name for instance in instances]
         self._layer_indices = {name: index for index, name in reversed(list(enumerate(self._layer_names)))}
         self.blobs: OrderedDict[str, Blob] = OrderedDict(wiring.blobs)
         self.params: OrderedDict[str, BlobVec] = OrderedDict(
-            (s.message.name, s.layer.blobs) for s in sites if s.layer.blobs
+            (s.message.name, s.layer.blobs) for s in instances if s.layer.blobs
         )
         self.inputs, self.outputs = list(wiring.inputs), list(wiring.outputs)
         for name in self.outputs:
             log.info("This network produces output %s", name)
         log.info("Network initialization done.")
-        inline = [(site.message.name, site.message.blobs) for site in sites if site.message.blobs]
+        inline = [(instance.message.name, instance.message.blobs) for instance in instances if instance.message.blobs]
         if inline:
             stored = [
                 StoredLayer(n, [StoredBlob(blob_to_array(b), not b.HasField("shape")) for b in own])
                 for n, own in inline
             ]
-            load_weights(sites, stored, file.source)
+            load_weights(instances, stored, file.source)
         if weights is not None:
             self.copy_from(weights)
 
@@ -96,15 +96,19 @@ class Net:
 
     @property
     def top_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((site.message.name, list(site.message.top)) for site in self._wiring.sites)
+        return OrderedDict((instance.message.name, list(instance.message.top)) for instance in self._wiring.instances)
 
     @property
     def bottom_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((site.message.name, list(site.message.bottom)) for site in self._wiring.sites)
+        return OrderedDict(
+            (instance.message.name, list(instance.message.bottom)) for instance in self._wiring.instances
+        )
 
     @property
     def blob_loss_weights(self) -> OrderedDict[str, float]:
-        return OrderedDict(pair for site in self._wiring.sites for pair in zip(site.message.top, site.loss_weights))
+        return OrderedDict(
+            pair for instance in self._wiring.instances for pair in zip(instance.message.top, instance.loss_weights)
+        )
 
     @property
     def _blob_names(self) -> list[str]:
@@ -127,10 +131,10 @@ class Net:
         return self._blob_ids(self.outputs)
 
     def _top_ids(self, layer: int) -> list[int]:
-        return self._blob_ids(self._wiring.sites[layer].message.top)
+        return self._blob_ids(self._wiring.instances[layer].message.top)
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return self._blob_ids(self._wiring.sites[layer].message.bottom)
+        return self._blob_ids(self._wiring.instances[layer].message.bottom)
 
     def _blob_ids(self, names: Iterable[str]) -> list[int]:
         return list(map(self._blob_names.index, names))
@@ -167,7 +171,7 @@ class Net:
         """Run the layers from `start` to `end`, and return the outputs (or the tops of `end`) and `blobs`, as views."""
         first = 0 if start is None else self._layer_index(start)
         last = len(self.layers) - 1 if end is None else self._layer_index(end)
-        names = self.outputs if end is None else self._wiring.sites[last].message.top
+        names = self.outputs if end is None else self._wiring.instances[last].message.top
         if blobs:
             self._executor.watch(map(self._blob, blobs))
         if inputs:
@@ -181,7 +185,7 @@ class Net:
         """Go back from `start` to `end`, and return the diffs of the inputs (or `end`'s bottoms) and of `diffs`."""
         last = len(self.layers) - 1 if start is None else self._layer_index(start)
         first = 0 if end is None else self._layer_index(end)
-        names = self.inputs if end is None else self._wiring.sites[first].message.bottom
+        names = self.inputs if end is None else self._wiring.instances[first].message.bottom
         wanted = {name: self._blob(name) for name in (*names, *(diffs or ()))}
         if outputs:
             self._feed(outputs, self.outputs, "diff")
@@ -190,9 +194,9 @@ class Net:
             log.warning(
                 "The inputs' diffs stay zero. To compute them, add force_backward: true to %s.", self._file.source
             )
-        for site in self._wiring.sites[first : last + 1]:
-            if site.message.type == "Parameter":  # its diff is its top's too, so each call starts it afresh
-                site.layer.blobs[0].gradient.clear(site.layer.blobs[0].shape)
+        for instance in self._wiring.instances[first : last + 1]:
+            if instance.message.type == "Parameter":  # its diff is its top's too, so each call starts it afresh
+                instance.layer.blobs[0].gradient.clear(instance.layer.blobs[0].shape)
         self._backward(last, first)
         return {name: blob.diff for name, blob in wanted.items()}
 
@@ -202,7 +206,7 @@ class Net:
         self._run_forward(start, end + 1)
         return self._executor.loss(start, end + 1)
 
-    def _backward(self, start: int, end: int, sink: Sink = ADD_TO_DIFFS) -> None:
+    def _backward(self, start: int, end: int, sink: GradientUse = ADD_TO_DIFFS) -> None:
         self._check_range(end, start)
         if "before_backward" in self._callbacks or "after_backward" in self._callbacks:
             self._layer_by_layer(
@@ -271,8 +275,8 @@ class Net:
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs'. `forward` does so too."""
-        for site in self._wiring.sites:
-            site.reshape()
+        for instance in self._wiring.instances:
+            instance.reshape()
 
     def clear_param_diffs(self) -> None:
         for parameter in self._wiring.parameters:
@@ -280,11 +284,13 @@ class Net:
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Give the MemoryData layer its samples."""
-        site = next((site for site in self._wiring.sites if site.message.type == "MemoryData"), None)
-        if site is None:
+        instance = next(
+            (instance for instance in self._wiring.instances if instance.message.type == "MemoryData"), None
+        )
+        if instance is None:
             raise CaffeError(f"set_input_arrays needs a MemoryData layer, and {self._file.source} has none")
-        with located(site.place):
-            site.layer.set_arrays(data, labels)  # type: ignore[attr-defined]
+        with located(instance.place):
+            instance.layer.set_arrays(data, labels)  # type: ignore[attr-defined]
 
     _set_input_arrays = set_input_arrays
 
@@ -295,28 +301,31 @@ class Net:
                 file = os.fsdecode(file)
             source = "the weights" if isinstance(file, bytes) else os.fspath(file)
             stored = read_weights(file)
-            self._unloaded.note(load_weights(self._wiring.sites, stored, source), stored, source)
-        for site in self._unloaded.fillers if self.phase == TRAIN else ():
-            log.warning("%s It starts from its filler.", self._unloaded.describe(site))
+            self._unloaded.note(load_weights(self._wiring.instances, stored, source), stored, source)
+        for instance in self._unloaded.fillers if self.phase == TRAIN else ():
+            log.warning("%s It starts from its filler.", self._unloaded.describe(instance))
 
     load_hdf5 = copy_from
 
     def share_with(self, other: Net) -> None:
         """Use the very same parameter values as the other net's layers of the same names."""
-        sources = ((site.message.name, site) for site in other._wiring.sites if site.layer.blobs)
-        pairs = pair_by_name(self._wiring.sites, sources)
-        for site, source in pairs:
-            own, theirs = ([blob.shape for blob in each.layer.blobs] for each in (site, source))
-            require(own == theirs, f"{site.place} has blobs of shapes {own}, but in the other net it has {theirs}")
+        sources = ((instance.message.name, instance) for instance in other._wiring.instances if instance.layer.blobs)
+        pairs = pair_by_name(self._wiring.instances, sources)
+        for instance, source in pairs:
+            own, theirs = ([blob.shape for blob in each.layer.blobs] for each in (instance, source))
+            require(own == theirs, f"{instance.place} has blobs of shapes {own}, but in the other net it has {theirs}")
         self._executor.move_parameters(
-            {a.values: b.values for site, source in pairs for a, b in zip(site.layer.blobs, source.layer.blobs)}
+            {a.values: b.values for instance, source in pairs for a, b in zip(instance.layer.blobs, source.layer.blobs)}
         )
-        for site, _ in pairs:
-            self._unloaded.fillers.pop(site, None)
+        for instance, _ in pairs:
+            self._unloaded.fillers.pop(instance, None)
 
     def _stored_layers(self, part: str = "values") -> list[tuple[LayerParameter, list[Array]]]:
-        sites = self._wiring.sites
-        return [(site.message, [getattr(blob, part).read(blob.shape) for blob in site.layer.blobs]) for site in sites]
+        instances = self._wiring.instances
+        return [
+            (instance.message, [getattr(blob, part).read(blob.shape) for blob in instance.layer.blobs])
+            for instance in instances
+        ]
 
     def save(self, filename: PathLike) -> None:
         """Write a .caffemodel."""

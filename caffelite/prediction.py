@@ -11,7 +11,7 @@ from caffelite.blob import Array
 from caffelite.data.workers import Workers
 from caffelite.errors import require
 from caffelite.formats.text import PathLike, read_text
-from caffelite.methods.averaging import ThinnedNets
+from caffelite.methods.dropout.averaging import ThinnedNets
 from caffelite.net import Net
 from caffelite.preprocessing import Preprocessing
 
@@ -35,7 +35,10 @@ def read_labels(path: PathLike) -> list[str]:
 def detects(net: Net, blob: str | None = None) -> bool:
     """Whether this blob, or the net's last, comes from a DetectionOutput layer."""
     name = _scores_name(net, blob)
-    return any(site.message.type == "DetectionOutput" and name in site.message.top for site in net._wiring.sites)
+    return any(
+        instance.message.type == "DetectionOutput" and name in instance.message.top
+        for instance in net._wiring.instances
+    )
 
 
 def _scores_name(net: Net, blob: str | None) -> str:

@@ -10,13 +10,13 @@ from caffelite.blob import Blob, BlobVec, Shape, checked_shape
 from caffelite.errors import CaffeError, located
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
-from caffelite.graph.rules import is_included, net_state
-from caffelite.graph.wiring import Site, Wiring
+from caffelite.graph.phases import is_included, net_state
+from caffelite.graph.wiring import LayerInstance, Wiring
 from caffelite.layers import layer_class
 from caffelite.layers.base import EagerLayer
-from caffelite.log import log
 from caffelite.net import net_file
 from caffelite.proto.caffe_pb2 import TEST, BlobShape, LayerParameter, NetParameter
+from caffelite.support.log import log
 
 SETTINGS = {
     "Data": "data_param",
@@ -56,17 +56,22 @@ def summarize(
                 layer.input_param.shape.extend(shapes)
     written = {layer.name for layer in file.message.layer}
     return [
-        _summary(site, site.message.type if site.bottoms else types.get(site.message.name, site.message.type))
-        for site in Wiring(file, state, inputs).sites
-        if site.message.type != "Split" or site.message.name in written
+        _summary(
+            instance,
+            instance.message.type if instance.bottoms else types.get(instance.message.name, instance.message.type),
+        )
+        for instance in Wiring(file, state, inputs).instances
+        if instance.message.type != "Split" or instance.message.name in written
     ]
 
 
-def _summary(site: Site, type_name: str) -> LayerSummary:
-    parameters = sum(p.blob.count for p, blob in zip(site.parameters, site.layer.blobs) if p.blob is blob)
-    values = sum(blob.count for blob in site.tops if blob not in site.bottoms and not blob.borrows)
-    tops = dict(zip(site.message.top, site.first_shapes))
-    return LayerSummary(site.message.name, type_name, tops, parameters, site.first_flops, 4 * (parameters + values))
+def _summary(instance: LayerInstance, type_name: str) -> LayerSummary:
+    parameters = sum(p.blob.count for p, blob in zip(instance.parameters, instance.layer.blobs) if p.blob is blob)
+    values = sum(blob.count for blob in instance.tops if blob not in instance.bottoms and not blob.borrows)
+    tops = dict(zip(instance.message.top, instance.first_shapes))
+    return LayerSummary(
+        instance.message.name, type_name, tops, parameters, instance.first_flops, 4 * (parameters + values)
+    )
 
 
 def _source_shapes(layer: LayerParameter, inputs: Mapping[str, Sequence[int]]) -> list[Sequence[int]]:

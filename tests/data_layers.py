@@ -7,14 +7,14 @@ import numpy as np
 from google.protobuf import text_format
 from PIL import Image
 
-import caffelite.layers.data
 import caffelite.layers.hdf5_output
-import caffelite.layers.memory_data  # noqa: F401
+import caffelite.layers.sources.files
+import caffelite.layers.sources.memory  # noqa: F401
 from caffelite.blob import Blob, BlobVec
 from caffelite.data.writer import create_database
 from caffelite.layers.base import REGISTRY
 from caffelite.proto.caffe_pb2 import LayerParameter
-from caffelite.seeds import set_random_seed
+from caffelite.support.seeds import set_random_seed
 
 FILES = Path(__file__).parent / "files"
 RECORDED = Path(__file__).parent / "data" / "recorded"

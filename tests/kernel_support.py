@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from hypothesis import HealthCheck, settings
 
+from caffelite.backends.cpu import Arena, Plan, Program, Tensor
 from caffelite.blob import SLACK
-from caffelite.cpu import Arena, Plan, Program, Tensor
 
 seeded = settings(
     derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

@@ -170,7 +170,7 @@ def run_all():
     solver = build("momentum: 0.9 snapshot: 3 max_iter: 6")
     results["factored"] = [each.users[0].message.name for each in solver._updater.route(True).factored]
     solver.solve()
-    results["threads"] = caffelite.cpu.target.threads
+    results["threads"] = caffelite.backends.cpu.target.threads
     Path(f"rank{caffelite.solver_rank()}.pickle").write_bytes(pickle.dumps(results))
 
 

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from PIL import Image
 
 import caffelite
-from caffelite.log import log
+from caffelite.support.log import log
 
 FILLER = 'weight_filler { type: "gaussian" std: 0.3 } bias_filler { type: "gaussian" std: 0.3 }'
 INPUTS = """

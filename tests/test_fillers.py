@@ -1,7 +1,7 @@
 import pytest
 
 from caffelite.errors import CaffeError
-from caffelite.fillers import Filler
+from caffelite.layers.fillers import Filler
 from caffelite.proto.caffe_pb2 import FillerParameter
 
 

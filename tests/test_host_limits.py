@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from caffelite import host
+from caffelite.support import host
 
 
 @pytest.fixture

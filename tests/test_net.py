@@ -191,7 +191,7 @@ def test_bad_labels(label):
 
 
 def test_a_net_beyond_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("caffelite.host.memory_limit", lambda: 2**30)
+    monkeypatch.setattr("caffelite.support.host.memory_limit", lambda: 2**30)
     with pytest.raises(CaffeError, match=r'needs 1\.5 GiB.*layer "big"'):
         build(source("x", 1, 20000), dense("x", "big", 20000))
     net = build(source("x", 1, 1, 4, 4), conv("x", "wide", 512))
@@ -214,7 +214,7 @@ def test_building_allocates_no_activations_or_weights(traced):
 
 
 def test_memory_does_not_grow_with_the_input_sizes_seen(traced, monkeypatch):
-    monkeypatch.setattr("caffelite.graph.segment.MOST_IDLE_FLOATS", 1 << 21)  # so that 50 sizes fill the cache
+    monkeypatch.setattr("caffelite.execution.segment.MOST_IDLE_FLOATS", 1 << 21)  # so that 50 sizes fill the cache
     net, used = build(source("x", 1, 4), layer("ReLU", "x", "y")), []
     for size in range(1000, 850, -1):
         net.blobs["x"].reshape(size, 64)

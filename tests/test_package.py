@@ -11,8 +11,8 @@ import pytest
 
 import caffe
 import caffelite
-from caffelite import progress, runtime
-from caffelite.log import log, stderr_handler
+from caffelite.support import progress, runtime
+from caffelite.support.log import log, stderr_handler
 
 
 def python(code, **environment):

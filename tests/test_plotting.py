@@ -3,9 +3,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from caffelite.curves import ACCURACY, LOSS, OTHER, RATE, Curve, Key, read_curves
 from caffelite.errors import CaffeError
-from caffelite.plotting import plot_logs
+from caffelite.reports.curves import ACCURACY, LOSS, OTHER, RATE, Curve, Key, read_curves
+from caffelite.reports.plots import plot_logs
 
 BVLC_LOG = Path(__file__).parent / "files" / "pycaffe" / "bvlc-train.log"
 

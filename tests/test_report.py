@@ -4,7 +4,7 @@ import csv
 import pytest
 
 from caffelite.errors import CaffeError
-from caffelite.report import Report
+from caffelite.reports.page import Report
 
 pytest.importorskip("matplotlib")
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from caffelite.cli.flags import Parser, is_flag, with_flag_files
 from caffelite.errors import CaffeError, suggestion
-from caffelite.escaping import printable
+from caffelite.support.escaping import printable
 from caffelite.version import VERSION
 
 # Command `name` lives in `caffelite.cli.name`, which is imported only when it runs.

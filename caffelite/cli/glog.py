@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from caffelite.launch import launch
-from caffelite.log import GlogFormatter, log, set_level, stderr_handler
+from caffelite.support.launch import launch
+from caffelite.support.log import GlogFormatter, log, set_level, stderr_handler
 
 
 @contextmanager

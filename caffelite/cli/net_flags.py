@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from caffelite import runtime
+from caffelite.support import runtime
 
 if TYPE_CHECKING:
     from caffelite.net import Net

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caffelite.escaping import printable
+from caffelite.support.escaping import printable
 
 
 def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from caffelite.curves import ACCURACY_NAME
-from caffelite.escaping import printable
-from caffelite.log import log, stderr_handler
+from caffelite.reports.curves import ACCURACY_NAME
+from caffelite.support.escaping import printable
+from caffelite.support.log import log, stderr_handler
 
 if TYPE_CHECKING:
     from caffelite.solvers import Solver

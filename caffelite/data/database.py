@@ -17,7 +17,7 @@ from typing import Any
 
 from caffelite.data.lmdb_pages import holds_all_records
 from caffelite.errors import CaffeError, import_extra, require
-from caffelite.host import is_on_network
+from caffelite.support.host import is_on_network
 
 Record = tuple[bytes, bytes]  # key and value
 

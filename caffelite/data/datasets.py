@@ -22,7 +22,7 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path, refuse_existing
 from caffelite.formats.blobs import write_blob
 from caffelite.formats.text import PathLike
-from caffelite.log import log
+from caffelite.support.log import log
 
 Split = tuple[Array, Array]  # uint8 images of (count, channels, height, width), and their labels
 

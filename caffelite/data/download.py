@@ -11,8 +11,8 @@ from urllib.request import urlopen
 
 from caffelite.errors import CaffeError, require
 from caffelite.formats.atomic import atomic_path
-from caffelite.log import log
-from caffelite.progress import progress_bar
+from caffelite.support.log import log
+from caffelite.support.progress import progress_bar
 
 TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 2**16

@@ -15,10 +15,10 @@ from caffelite.data.transform import describe_shape
 from caffelite.data.workers import Workers
 from caffelite.data.writer import MAX_KEY_BYTES, DatabaseWriter
 from caffelite.errors import CaffeError, located
-from caffelite.log import log
-from caffelite.progress import track
 from caffelite.proto.caffe_pb2 import Datum
-from caffelite.seeds import new_seed
+from caffelite.support.log import log
+from caffelite.support.progress import track
+from caffelite.support.seeds import new_seed
 
 LOG_EVERY = 1000
 

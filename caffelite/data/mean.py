@@ -13,8 +13,8 @@ from caffelite.data.transform import describe_shape
 from caffelite.data.workers import Workers
 from caffelite.errors import CaffeError, located
 from caffelite.formats.text import PathLike
-from caffelite.log import log
-from caffelite.progress import progress_bar
+from caffelite.support.log import log
+from caffelite.support.progress import progress_bar
 
 MEAN_STEP_VALUES = 2**20  # summed at a time
 MEAN_STEP_IMAGES = 256  # too few for bytes to overflow 16 bits

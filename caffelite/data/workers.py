@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
 
-from caffelite.host import usable_cores
+from caffelite.support.host import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

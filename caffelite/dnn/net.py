@@ -16,12 +16,12 @@ from caffelite.blob import Array, Blob, Shape, checked_shape
 from caffelite.dnn.custom import SUFFIX, adopt_custom_layers
 from caffelite.errors import CaffeError, located, require, suggestion
 from caffelite.formats.prototxt import NetFile
-from caffelite.graph.rules import is_included
-from caffelite.graph.wiring import Site
+from caffelite.graph.phases import is_included
+from caffelite.graph.wiring import LayerInstance
 from caffelite.layers.base import overwrite
-from caffelite.layers.detection import DetectionOutput
-from caffelite.log import log
+from caffelite.layers.detection.output import DetectionOutput
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, NetState
+from caffelite.support.log import log
 
 IN_PLACE = " after layer "
 
@@ -34,32 +34,34 @@ def _as_matrix(array: Array) -> Array:
 class Layer:
     """A layer's `name`, `type` and `blobs`."""
 
-    def __init__(self, name: str, site: Site, slot: int = 0) -> None:
-        self.name, self.type, self._site = name, site.message.type.removesuffix(SUFFIX), site
-        self._output = (site.tops or site.bottoms)[slot]  # Silence passes its bottom on
+    def __init__(self, name: str, instance: LayerInstance, slot: int = 0) -> None:
+        self.name, self.type, self._instance = name, instance.message.type.removesuffix(SUFFIX), instance
+        self._output = (instance.tops or instance.bottoms)[slot]  # Silence passes its bottom on
 
     @property
     def blobs(self) -> tuple[Array, ...]:
         """Copies of the weights. Assign a list of arrays to change them; a bias that it leaves out becomes zero."""
-        return tuple(_as_matrix(blob.values.read(blob.shape).copy()) for blob in self._site.layer.blobs)
+        return tuple(_as_matrix(blob.values.read(blob.shape).copy()) for blob in self._instance.layer.blobs)
 
     @blobs.setter
     def blobs(self, arrays: Sequence[ArrayLike]) -> None:
-        own, given = self._site.layer.blobs, [np.asarray(array) for array in arrays]
+        own, given = self._instance.layer.blobs, [np.asarray(array) for array in arrays]
         require(
             (given or not own) and [array.size for array in given] == [blob.count for blob in own[: len(given)]],
-            f"{self._site.place} has blobs of the shapes {[blob.shape for blob in own]}, "
+            f"{self._instance.place} has blobs of the shapes {[blob.shape for blob in own]}, "
             f"not {[array.shape for array in given]}",
         )
         for slot, blob in enumerate(own):
             blob.data[...] = given[slot].reshape(blob.shape) if slot < len(given) else 0
 
     def _result(self) -> Array:
-        values, layer = self._output.values.read(self._output.shape), self._site.layer
+        values, layer = self._output.values.read(self._output.shape), self._instance.layer
         if not isinstance(layer, DetectionOutput):
             return _as_matrix(values.copy())
         rows = values[0, 0, : 0 if values[0, 0, 0, 1] < 0 else None]
-        padded = np.zeros((1, 1, (layer.keep_top_k or 0) * self._site.bottoms[0].shape[0] or len(rows) or 1, 7), "f")
+        padded = np.zeros(
+            (1, 1, (layer.keep_top_k or 0) * self._instance.bottoms[0].shape[0] or len(rows) or 1, 7), "f"
+        )
         padded[0, 0, : len(rows)] = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]  # by score, where SSD goes by label
         return padded
 
@@ -75,15 +77,15 @@ def _separate_tops(layers: Sequence[LayerParameter]) -> None:
         layer.top[:] = [latest.get(name, name) for name in layer.top]
 
 
-def _listed(sites: Sequence[Site], written: set[str]) -> list[Layer]:
+def _listed(instances: Sequence[LayerInstance], written: set[str]) -> list[Layer]:
     """OpenCV makes a layer of each top of a Convolution, under the top's name, and numbers names that repeat."""
     layers, seen = [], Counter[str]()
-    for site in sites:
-        message = site.message
-        if message.name in written and message.type != "Input" and (site.tops or site.bottoms):
+    for instance in instances:
+        message = instance.message
+        if message.name in written and message.type != "Input" and (instance.tops or instance.bottoms):
             by_top = message.type == "Convolution" and IN_PLACE not in message.top[0]
             for slot, name in enumerate(message.top if by_top else [message.name]):
-                layers.append(Layer(f"{name}_{seen[name]}" if seen[name] else name, site, slot))
+                layers.append(Layer(f"{name}_{seen[name]}" if seen[name] else name, instance, slot))
                 seen[name] += 1
     return layers
 
@@ -101,11 +103,11 @@ class _Model:
             self.net = net = core.Net(file, TEST, weights=weights, inputs=inputs, observable=False)
         finally:
             log.removeFilter(_is_warning)
-        self.layers = _listed(net._wiring.sites, {message.name for message in file.message.layer})
+        self.layers = _listed(net._wiring.instances, {message.name for message in file.message.layer})
         require(self.layers, f"{file.source} has no layer besides its inputs")
         # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
         numbered = list(enumerate(self.layers, 1))
-        self.ids = {layer._site.message.name: number for number, layer in reversed(numbered)}
+        self.ids = {layer._instance.message.name: number for number, layer in reversed(numbered)}
         self.ids.update({layer.name: number for number, layer in numbered})
         tops = {blob: name.partition(IN_PLACE)[0] for name, blob in net.blobs.items()}
         self.outputs = {tops[layer._output]: layer for layer in self.layers if layer._output in tops}
@@ -176,7 +178,7 @@ class Net:
         require(self._fed, "call setInput before forward")
         layers = [self._model.outputs[name] for name in names]
         self._model.net._executor.watch(layer._output for layer in layers)
-        request = self._requests[names] = layers, max(layer._site.index for layer in layers) + 1
+        request = self._requests[names] = layers, max(layer._instance.index for layer in layers) + 1
         return request
 
     def forward(self, outputName: str | Sequence[str] | None = None, *, outBlobNames: Any = None) -> Any:
@@ -210,7 +212,7 @@ class Net:
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the layers that no other layer reads."""
-        unread = [set(layer._site.message.top) <= set(self._model.net.outputs) for layer in self._model.layers]
+        unread = [set(layer._instance.message.top) <= set(self._model.net.outputs) for layer in self._model.layers]
         return np.flatnonzero(unread).astype(np.int32) + 1
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
@@ -225,10 +227,10 @@ class Net:
             return 0, np.zeros(len(self._model.layers))
         key = self._end, [self._model.net.blobs[name].shape for name in self._inputs]
         if self._shares[0] != key:
-            by_site = np.zeros(len(self._model.net.layers))
+            by_instance = np.zeros(len(self._model.net.layers))
             for timing in self._model.net._executor.profile(lambda: self._model.net._run_forward(0, self._end)):
-                by_site[timing.layers[0]] += timing.seconds
-            seconds = by_site[[layer._site.index for layer in self._model.layers]]
+                by_instance[timing.layers[0]] += timing.seconds
+            seconds = by_instance[[layer._instance.index for layer in self._model.layers]]
             self._shares = key, seconds / (seconds.sum() or 1)
         return self._ticks, self._shares[1] * self._ticks
 

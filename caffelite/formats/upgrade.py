@@ -7,8 +7,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from caffelite.errors import CaffeError, located, require, suggestion
-from caffelite.log import log
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter, V0LayerParameter, V1LayerParameter
+from caffelite.support.log import log
 
 # V1 spells a type as today's in capitals with underscores. These do not follow from that by capitalising each word.
 _V1_TYPES = {

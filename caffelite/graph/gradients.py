@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from caffelite.blob import Blob
-from caffelite.graph.wiring import Site
+from caffelite.graph.wiring import LayerInstance
 
 
-def mark_gradients(sites: list[Site], force_backward: bool) -> None:
+def mark_gradients(instances: list[LayerInstance], force_backward: bool) -> None:
     above_learning: set[Blob] = set()
-    for site in sites:
-        site.propagates = list(site.message.propagate_down) or [blob in above_learning for blob in site.bottoms]
-        site.needs_backward = any(blob in above_learning for blob in site.bottoms) or any(site.learning)
-        if site.needs_backward:
-            above_learning.update(site.tops)
+    for instance in instances:
+        instance.propagates = list(instance.message.propagate_down) or [
+            blob in above_learning for blob in instance.bottoms
+        ]
+        instance.needs_backward = any(blob in above_learning for blob in instance.bottoms) or any(instance.learning)
+        if instance.needs_backward:
+            above_learning.update(instance.tops)
 
     below_loss: set[Blob] = set()
     cut_off: set[Blob] = set()
-    for site in reversed(sites):
-        contributes = any(site.loss_weights) or any(blob in below_loss for blob in site.tops)
+    for instance in reversed(instances):
+        contributes = any(instance.loss_weights) or any(blob in below_loss for blob in instance.tops)
         if contributes:
-            below_loss.update(site.bottoms)
-        if not contributes or (site.needs_backward and all(blob in cut_off for blob in site.tops)):
-            site.needs_backward, site.propagates = False, [False] * len(site.bottoms)
-        cut_off.update(blob for blob, wanted in zip(site.bottoms, site.propagates) if not wanted)
+            below_loss.update(instance.bottoms)
+        if not contributes or (instance.needs_backward and all(blob in cut_off for blob in instance.tops)):
+            instance.needs_backward, instance.propagates = False, [False] * len(instance.bottoms)
+        cut_off.update(blob for blob, wanted in zip(instance.bottoms, instance.propagates) if not wanted)
 
-    for site in sites if force_backward else ():
-        site.needs_backward, site.learning = True, [True] * len(site.learning)
-        site.propagates = [wanted or site.layer.differentiable(slot) for slot, wanted in enumerate(site.propagates)]
+    for instance in instances if force_backward else ():
+        instance.needs_backward, instance.learning = True, [True] * len(instance.learning)
+        instance.propagates = [
+            wanted or instance.layer.differentiable(slot) for slot, wanted in enumerate(instance.propagates)
+        ]

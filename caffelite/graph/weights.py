@@ -10,79 +10,85 @@ import numpy as np
 
 from caffelite.blob import Blob
 from caffelite.errors import CaffeError, require, suggestion
-from caffelite.fillers import Filler
 from caffelite.formats.weights import StoredBlob, StoredLayer
-from caffelite.graph.wiring import Site
+from caffelite.graph.wiring import LayerInstance
+from caffelite.layers.fillers import Filler
 
 _Source = TypeVar("_Source")
 
 
-def pair_by_name(sites: Sequence[Site], sources: Iterable[tuple[str, _Source]]) -> list[tuple[Site, _Source]]:
+def pair_by_name(
+    instances: Sequence[LayerInstance], sources: Iterable[tuple[str, _Source]]
+) -> list[tuple[LayerInstance, _Source]]:
     """Layers with weights that have one name are matched in order."""
     waiting = defaultdict(list)
-    for site in reversed(sites):
-        if site.layer.blobs:
-            waiting[site.message.name].append(site)
+    for instance in reversed(instances):
+        if instance.layer.blobs:
+            waiting[instance.message.name].append(instance)
     return [(waiting[name].pop(), source) for name, source in sources if waiting[name]]
 
 
-def _assignments(site: Site, stored: StoredLayer, source: str) -> list[tuple[Blob, StoredBlob]]:
-    blobs, slots = site.layer.blobs, stored.slots or range(len(stored.blobs))
-    owned = {slot for slot, parameter in enumerate(site.parameters) if parameter.blob is blobs[slot]}
+def _assignments(instance: LayerInstance, stored: StoredLayer, source: str) -> list[tuple[Blob, StoredBlob]]:
+    blobs, slots = instance.layer.blobs, stored.slots or range(len(stored.blobs))
+    owned = {slot for slot, parameter in enumerate(instance.parameters) if parameter.blob is blobs[slot]}
     fits = owned <= set(slots) <= set(range(len(blobs))) if stored.slots else len(slots) == len(blobs)
-    require(fits, f"{site.place} has {len(blobs)} blobs, but {source} has {len(slots)} for it")
+    require(fits, f"{instance.place} has {len(blobs)} blobs, but {source} has {len(slots)} for it")
     for slot, values in zip(slots, stored.blobs):
         require(
             values.fits(blobs[slot].shape),
-            f"{site.place}: blob {slot} has the shape {blobs[slot].shape}, but {values.values.shape} in {source}. "
+            f"{instance.place}: blob {slot} has the shape {blobs[slot].shape}, but {values.values.shape} in {source}. "
             "To learn this layer afresh, rename it.",
         )
     return [(blobs[slot], values) for slot, values in zip(slots, stored.blobs)]
 
 
-def load_weights(sites: Sequence[Site], stored: Sequence[StoredLayer], source: str) -> list[Site]:
+def load_weights(instances: Sequence[LayerInstance], stored: Sequence[StoredLayer], source: str) -> list[LayerInstance]:
     """Load all that matches or, on an error, nothing. Returns the layers that got weights, and may keep the arrays."""
-    pairs = pair_by_name(sites, ((layer.name, layer) for layer in stored if layer.blobs))
-    wanted = [site.message.name for site in sites if site.layer.blobs]
+    pairs = pair_by_name(instances, ((layer.name, layer) for layer in stored if layer.blobs))
+    wanted = [instance.message.name for instance in instances if instance.layer.blobs]
     if wanted and not pairs:
         offered = [layer.name for layer in stored if layer.blobs]
         raise CaffeError(
             f"{source} has weights for none of this net's layers. The net has {', '.join(wanted[:5])}; "
             f"the file has {', '.join(offered[:5]) or 'no weights'}."
         )
-    for blob, values in [pair for site, layer in pairs for pair in _assignments(site, layer, source)]:
+    for blob, values in [pair for instance, layer in pairs for pair in _assignments(instance, layer, source)]:
         blob.values.assign(values.values.reshape(blob.shape), values.is_aligned)
-    return [site for site, _ in pairs]
+    return [instance for instance, _ in pairs]
 
 
 class Unloaded:
     """The layers that no weights file has covered. Their fillers tell whether anybody has assigned them since."""
 
-    def __init__(self, sites: Sequence[Site]) -> None:
-        self.fillers = {site: [blob.values.pending for blob in site.layer.blobs] for site in sites if site.layer.blobs}
+    def __init__(self, instances: Sequence[LayerInstance]) -> None:
+        self.fillers = {
+            instance: [blob.values.pending for blob in instance.layer.blobs]
+            for instance in instances
+            if instance.layer.blobs
+        }
         self.offered: set[str] = set()  # names in the files that matched no layer
         self.sources: list[str] = []
 
-    def note(self, loaded: Iterable[Site], stored: Sequence[StoredLayer], source: str) -> None:
+    def note(self, loaded: Iterable[LayerInstance], stored: Sequence[StoredLayer], source: str) -> None:
         loaded = set(loaded)
-        covered = {parameter for site in loaded for parameter in site.parameters}
-        self.fillers = {site: own for site, own in self.fillers.items() if not covered.issuperset(site.parameters)}
-        self.offered |= {layer.name for layer in stored if layer.blobs} - {site.message.name for site in loaded}
+        covered = {parameter for instance in loaded for parameter in instance.parameters}
+        self.fillers = {
+            instance: own for instance, own in self.fillers.items() if not covered.issuperset(instance.parameters)
+        }
+        self.offered |= {layer.name for layer in stored if layer.blobs} - {instance.message.name for instance in loaded}
         self.sources.append(source)
 
-    def describe(self, site: Site) -> str:
-        return (
-            f"{site.place} has no weights in {' or '.join(self.sources)}.{suggestion(site.message.name, self.offered)}"
-        )
+    def describe(self, instance: LayerInstance) -> str:
+        return f"{instance.place} has no weights in {' or '.join(self.sources)}.{suggestion(instance.message.name, self.offered)}"
 
     def refuse_use(self, start: int, end: int) -> None:
         """Raise if one of these layers still has the values that it started with, and they were not spelled out."""
-        for site, fillers in list(self.fillers.items()):
-            if start <= site.index < end:
-                if all(_is_as_filled(blob, filler) for blob, filler in zip(site.layer.blobs, fillers)):
+        for instance, fillers in list(self.fillers.items()):
+            if start <= instance.index < end:
+                if all(_is_as_filled(blob, filler) for blob, filler in zip(instance.layer.blobs, fillers)):
                     deliberate = isinstance(fillers[0], Filler) and fillers[0].is_deliberate
-                    require(deliberate, f"{self.describe(site)} Load or assign them before forward().")
-                del self.fillers[site]
+                    require(deliberate, f"{self.describe(instance)} Load or assign them before forward().")
+                del self.fillers[instance]
 
 
 def _is_as_filled(blob: Blob, filler: object) -> bool:

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from caffelite.blob import Blob, BlobVec, Shape, checked_shape
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
-from caffelite.graph.rules import is_included
+from caffelite.graph.phases import is_included
 from caffelite.graph.splits import Entry, with_splits
-from caffelite.host import require_memory
 from caffelite.layers import layer_class
 from caffelite.layers.base import MANY, BaseLayer, EagerLayer
 from caffelite.layers.planned import PlannedLayer
-from caffelite.log import log
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
+from caffelite.support.host import require_memory
+from caffelite.support.log import log
 
 UNNAMED_LOSS = "(automatic)"
 SHARING_TYPES = ("Split", "Flatten", "Reshape")
@@ -29,11 +29,11 @@ class Parameter:
 
     blob: Blob
     spec: ParamSpec
-    users: list[Site]  # the owner first
+    users: list[LayerInstance]  # the owner first
 
 
 @dataclass(eq=False)
-class Site:
+class LayerInstance:
     """A layer at its place in the net."""
 
     index: int
@@ -97,7 +97,7 @@ def _entries(file: NetFile, state: NetState, inputs: Mapping[str, Sequence[int]]
 
 class Wiring:
     def __init__(self, file: NetFile, state: NetState, inputs: Mapping[str, Sequence[int]]) -> None:
-        self.sites: list[Site] = []
+        self.instances: list[LayerInstance] = []
         self.blobs: dict[str, Blob] = {}
         self.parameters: list[Parameter] = []
         self._shared: dict[str, Parameter] = {}
@@ -108,22 +108,24 @@ class Wiring:
             with located(place):
                 self._add(message, place, inputs)
         self.outputs = sorted(self._unread)
-        self.inputs = [top for site in self.sites if site.message.type == "Input" for top in site.message.top]
+        self.inputs = [
+            top for instance in self.instances if instance.message.type == "Input" for top in instance.message.top
+        ]
         self._lend_values()
 
     def prepare(self) -> None:
         """Get ready to run, which describing the net does not need."""
         self._check_memory()
-        for site in self.sites:
-            site.apply_loss_weights()
+        for instance in self.instances:
+            instance.apply_loss_weights()
 
     def _lend_values(self) -> None:
         """As in Caffe, a write to such a layer's bottom shows in its tops, but not where a layer works in place."""
-        writers = Counter(blob for site in self.sites for blob in site.tops)
-        for site in self.sites:
-            for top in site.tops if site.message.type in SHARING_TYPES else ():
+        writers = Counter(blob for instance in self.instances for blob in instance.tops)
+        for instance in self.instances:
+            for top in instance.tops if instance.message.type in SHARING_TYPES else ():
                 if writers[top] == 1:
-                    top.borrow(site.bottoms[0])
+                    top.borrow(instance.bottoms[0])
 
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
         kind, names = layer_class(message.type), list(message.top)
@@ -149,20 +151,20 @@ class Wiring:
             tops.append(Blob())
             self.blobs[UNNAMED_LOSS] = tops[0]
         bottom_shapes = [blob.shape for blob in bottoms]
-        site = Site(len(self.sites), message, place, kind(message), bottoms, tops, weights)
-        if isinstance(site.layer, EagerLayer):
-            site.layer.setup(bottoms, tops)
-        elif isinstance(site.layer, PlannedLayer):
-            site.layer.setup(bottom_shapes)
+        instance = LayerInstance(len(self.instances), message, place, kind(message), bottoms, tops, weights)
+        if isinstance(instance.layer, EagerLayer):
+            instance.layer.setup(bottoms, tops)
+        elif isinstance(instance.layer, PlannedLayer):
+            instance.layer.setup(bottom_shapes)
         for name, blob in zip(names, tops):
             if message.type == "Input" and name in inputs:
                 blob.reshape(*inputs[name])
-        site.reshape()
-        site.first_shapes = [blob.shape for blob in tops]
-        if isinstance(site.layer, PlannedLayer):
-            site.first_flops = site.layer.flops(bottom_shapes, site.first_shapes)
-        self._add_parameters(site)
-        self.sites.append(site)
+        instance.reshape()
+        instance.first_shapes = [blob.shape for blob in tops]
+        if isinstance(instance.layer, PlannedLayer):
+            instance.first_flops = instance.layer.flops(bottom_shapes, instance.first_shapes)
+        self._add_parameters(instance)
+        self.instances.append(instance)
         shapes = ", ".join(f"{' '.join(map(str, blob.shape))} ({blob.count})".strip() for blob in tops)
         log.info("Setting up %s. Top shape: %s", message.name, shapes or "none")
 
@@ -175,14 +177,14 @@ class Wiring:
         self._unread[name] = None
         return self.blobs.setdefault(name, Blob())
 
-    def _add_parameters(self, site: Site) -> None:
-        specs, blobs = site.message.param, site.layer.blobs
+    def _add_parameters(self, instance: LayerInstance) -> None:
+        specs, blobs = instance.message.param, instance.layer.blobs
         require(len(specs) <= len(blobs), f"there are {len(specs)} param blocks for {len(blobs)} blobs")
-        while not site.layer.learns and len(specs) < len(blobs):
+        while not instance.layer.learns and len(specs) < len(blobs):
             specs.add()
         for slot, blob in enumerate(blobs):
             spec = specs[slot] if slot < len(specs) else ParamSpec()
-            if not site.layer.learns:
+            if not instance.layer.learns:
                 spec.lr_mult = 0
             parameter = self._shared.get(spec.name)
             if parameter is None:
@@ -193,17 +195,19 @@ class Wiring:
             else:
                 _share(parameter, blob, spec)
             parameter.spec.MergeFrom(spec)
-            parameter.users.append(site)
-            site.parameters.append(parameter)
-            site.shapes.append(blob.shape)
-            site.learning.append(spec.lr_mult != 0)
+            parameter.users.append(instance)
+            instance.parameters.append(parameter)
+            instance.shapes.append(blob.shape)
+            instance.learning.append(spec.lr_mult != 0)
 
     def _check_memory(self) -> None:
         """Whatever is fused or reused, the parameters and any one layer's blobs exist at once."""
-        blobs = [sum(blob.count for blob in {*site.bottoms, *site.tops[:1]}) for site in self.sites]
-        own = [sum(math.prod(blob.shape) for blob in site.layer.blobs) for site in self.sites]
+        blobs = [sum(blob.count for blob in {*instance.bottoms, *instance.tops[:1]}) for instance in self.instances]
+        own = [sum(math.prod(blob.shape) for blob in instance.layer.blobs) for instance in self.instances]
         size = 4 * (sum(parameter.blob.count for parameter in self.parameters) + max(blobs, default=0))
-        require_memory(size, lambda: max(self.sites, key=lambda site: blobs[site.index] + own[site.index]).place)
+        require_memory(
+            size, lambda: max(self.instances, key=lambda instance: blobs[instance.index] + own[instance.index]).place
+        )
 
 
 def _share(parameter: Parameter, blob: Blob, spec: ParamSpec) -> None:

@@ -5,11 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import (
+    Expr,
+    Plan,
+    Tensor,
+    exp,
+    log,
+    maximum,
+    minimum,
+    power,
+    recalled,
+    sigmoid,
+    sign,
+    tanh,
+    where,
+)
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, exp, log, maximum, minimum, power, recalled, sigmoid, sign, tanh, where
 from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer, Pointwise
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -25,15 +39,15 @@ class ReLU(Pointwise):
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
         return where((recalled(x) if self.slope < 0 or x.recipe else y) > 0, dy, self.slope * dy if self.slope else 0)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (y,) = super().forward(plan, node)
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (y,) = super().forward(plan, tensors)
         y.density = 1 if self.slope else 0.5
         return [y]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Sequence[Tensor | None]:
-        (dx,) = super().backward(plan, node, diffs)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Sequence[Tensor | None]:
+        (dx,) = super().backward(plan, tensors, diffs)
         assert dx is not None
-        dx.density = diffs[0].density * node.tops[0].density
+        dx.density = diffs[0].density * tensors.tops[0].density
         return [dx]
 
 
@@ -52,13 +66,13 @@ class PReLU(PlannedLayer):
         require(self.slopes in ((), shape[1:2]), f"the bottom {shape} does not match the slopes {self.slopes}")
         return bottoms
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = node.bottoms[0]
-        return [plan.compute(where(x > 0, x, x * node.params[0].along(1, x.ndim)))]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
+        return [plan.compute(where(x > 0, x, x * tensors.params[0].along(1, x.ndim)))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, (dy,) = node.bottoms[0], diffs
-        dx = plan.compute(where(x > 0, dy, dy * node.params[0].along(1, x.ndim)), x.order)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, (dy,) = tensors.bottoms[0], diffs
+        dx = plan.compute(where(x > 0, dy, dy * tensors.params[0].along(1, x.ndim)), x.order)
         by_channel = plan.channel_sum(dy * minimum(x, 0))
         return [dx, by_channel if self.slopes else plan.sum(by_channel, [0])]
 
@@ -143,8 +157,8 @@ class Threshold(PlannedLayer):
     def differentiable(self, bottom: int) -> bool:
         return False
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [plan.compute(where(node.bottoms[0] > self.message.threshold_param.threshold, 1, 0))]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [plan.compute(where(tensors.bottoms[0] > self.message.threshold_param.threshold, 1, 0))]
 
 
 def _log_of_base(base: float) -> float:

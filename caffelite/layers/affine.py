@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import Expr, Plan, Tensor, recalled
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, recalled
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import BiasParameter, LayerParameter, ScaleParameter
 
 
@@ -33,13 +33,13 @@ class _Broadcasting(PlannedLayer):
             require(matches, f"the shape {operand} does not match the bottom {bottoms[0]} from axis {axis} on")
         return bottoms[:1]
 
-    def _placed(self, node: Node) -> list[Tensor]:
-        x, *operands = node.bottoms + node.params
+    def _placed(self, tensors: LayerTensors) -> list[Tensor]:
+        x, *operands = tensors.bottoms + tensors.params
         return [operand.along(self.start_axis(x.shape, operand.shape), x.ndim) for operand in operands]
 
-    def _collapse(self, plan: Plan, node: Node, terms: Expr) -> Tensor:
+    def _collapse(self, plan: Plan, tensors: LayerTensors, terms: Expr) -> Tensor:
         """The sum over the axes that the operand is broadcast along."""
-        x, operand, *_ = node.bottoms + node.params
+        x, operand, *_ = tensors.bottoms + tensors.params
         axis = self.start_axis(x.shape, operand.shape)
         if (axis, operand.ndim) == (1, 1) and x.strides[1] == 1:
             return plan.channel_sum(terms)
@@ -62,17 +62,17 @@ class Scale(_Broadcasting):
         if self.settings.bias_term:
             self.add_parameter(shape, self.settings.bias_filler)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        scale, *bias = self._placed(node)
-        x = node.bottoms[0]
-        compute = plan.compute_cheaply if x.recipe and len(node.bottoms) == 1 else plan.compute
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        scale, *bias = self._placed(tensors)
+        x = tensors.bottoms[0]
+        compute = plan.compute_cheaply if x.recipe and len(tensors.bottoms) == 1 else plan.compute
         return [compute(x * scale + bias[0] if bias else x * scale)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, (dy,) = node.bottoms[0], diffs
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, (dy,) = tensors.bottoms[0], diffs
         return [
-            plan.compute(dy * self._placed(node)[0]),
-            *(self._collapse(plan, node, terms) for terms in (dy * recalled(x), dy)),
+            plan.compute(dy * self._placed(tensors)[0]),
+            *(self._collapse(plan, tensors, terms) for terms in (dy * recalled(x), dy)),
         ]
 
 
@@ -86,8 +86,8 @@ class Bias(_Broadcasting):
         if len(bottoms) == 1:
             self.add_parameter(self._learned_shape(bottoms[0]), self.settings.filler)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [plan.compute(node.bottoms[0] + self._placed(node)[0])]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [plan.compute(tensors.bottoms[0] + self._placed(tensors)[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [diffs[0], self._collapse(plan, node, diffs[0])]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return [diffs[0], self._collapse(plan, tensors, diffs[0])]

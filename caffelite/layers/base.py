@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from caffelite.blob import Array, Blob, BlobVec, Shape, checked_shape
 from caffelite.errors import require
-from caffelite.fillers import Filler
+from caffelite.layers.fillers import Filler
 from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter
 
 MANY = 2**31  # as the upper end of a count of bottoms or tops

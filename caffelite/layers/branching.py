@@ -6,11 +6,11 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
+from caffelite.backends.cpu import Expr, Plan, Tensor, maximum, where
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, maximum, where
 from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter, LayerParameter
 
 
@@ -44,10 +44,10 @@ class Split(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         return bottoms * len(self.message.top)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return node.bottoms * len(node.top_shapes)
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return tensors.bottoms * len(tensors.top_shapes)
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         return [combined(plan, reversed(diffs))]
 
 
@@ -67,11 +67,11 @@ class Concat(PlannedLayer):
         require(len(others) == 1, f"the bottoms may differ only along axis {axis}, but they are {bottoms}")
         return [(*bottoms[0][:axis], sum(shape[axis] for shape in bottoms), *bottoms[0][axis + 1 :])]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [join(plan, node.bottoms, self.axis)]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [join(plan, tensors.bottoms, self.axis)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return cut(diffs[0], self.axis, [bottom.shape[self.axis] for bottom in node.bottoms])
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return cut(diffs[0], self.axis, [bottom.shape[self.axis] for bottom in tensors.bottoms])
 
 
 @register("Eltwise")
@@ -91,13 +91,13 @@ class Eltwise(PlannedLayer):
         require(len(set(bottoms)) == 1, f"the bottoms must have one shape, not {bottoms}")
         return bottoms[:1]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         if self.operation == EltwiseParameter.SUM:
-            return [combined(plan, (x if c == 1 else x * c for x, c in zip(node.bottoms, self.coefficients)))]
-        return [combined(plan, node.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
+            return [combined(plan, (x if c == 1 else x * c for x, c in zip(tensors.bottoms, self.coefficients)))]
+        return [combined(plan, tensors.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        xs, (y,), (dy,) = node.bottoms, node.tops, diffs
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        xs, (y,), (dy,) = tensors.bottoms, tensors.tops, diffs
         if self.operation == EltwiseParameter.SUM:
             return [dy if c == 1 else plan.compute(dy * c) for c in self.coefficients]
         if self.operation == EltwiseParameter.PROD:

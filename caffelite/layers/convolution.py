@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+from caffelite.backends.cpu import Plan, Tensor, Window, convolve, convolve_transposed, fold, unfold, weight_gradient
 from caffelite.blob import Shape, checked_shape
-from caffelite.cpu import Plan, Tensor, Window, convolve, convolve_transposed, fold, unfold, weight_gradient
 from caffelite.errors import require
 from caffelite.layers.base import MANY, canonical_axis, register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import ConvolutionParameter, LayerParameter
 
 
@@ -97,8 +97,8 @@ class Convolution(_Sliding):
     def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
         return 2 * len(tops) * math.prod(tops[0]) * math.prod(self.blobs[0].shape[1:])
 
-    def _weights(self, plan: Plan, node: Node) -> Tensor:
-        return plan.reshape(node.params[0], self._filter_counts() + self._window.kernel)
+    def _weights(self, plan: Plan, tensors: LayerTensors) -> Tensor:
+        return plan.reshape(tensors.params[0], self._filter_counts() + self._window.kernel)
 
     def _apply(self, plan: Plan, x: Tensor, weights: Tensor) -> Tensor:
         return convolve(plan, x, weights, self._window, self.groups)
@@ -107,23 +107,23 @@ class Convolution(_Sliding):
         dx = convolve_transposed(plan, dy, weights, self._window, self.groups, x.shape[2:])
         return dx, weight_gradient(plan, x, dy, self._window, self.groups)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        tops = [self._apply(plan, self._images(plan, x), self._weights(plan, node)) for x in node.bottoms]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        tops = [self._apply(plan, self._images(plan, x), self._weights(plan, tensors)) for x in tensors.bottoms]
         if self.settings.bias_term:
-            tops = [plan.compute(y + node.params[1].along(1, y.ndim)) for y in tops]
-        return [plan.reshape(y, shape) for y, shape in zip(tops, node.top_shapes)]
+            tops = [plan.compute(y + tensors.params[1].along(1, y.ndim)) for y in tops]
+        return [plan.reshape(y, shape) for y, shape in zip(tops, tensors.top_shapes)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         def total(parts: Sequence[Tensor]) -> Tensor:
             return reduce(lambda a, b: plan.compute(a + b), parts)
 
-        diffs, weights = [plan.channels_last(self._images(plan, dy)) for dy in diffs], self._weights(plan, node)
+        diffs, weights = [plan.channels_last(self._images(plan, dy)) for dy in diffs], self._weights(plan, tensors)
         bias_gradient = total([plan.channel_sum(dy) for dy in diffs])
         dxs, dws = zip(
-            *(self._gradients(plan, self._images(plan, x), dy, weights) for x, dy in zip(node.bottoms, diffs))
+            *(self._gradients(plan, self._images(plan, x), dy, weights) for x, dy in zip(tensors.bottoms, diffs))
         )
-        dxs = tuple(plan.reshape(dx, x.shape) for dx, x in zip(dxs, node.bottoms))
-        return [*dxs, plan.reshape(total(dws), node.params[0].shape), bias_gradient]
+        dxs = tuple(plan.reshape(dx, x.shape) for dx, x in zip(dxs, tensors.bottoms))
+        return [*dxs, plan.reshape(total(dws), tensors.params[0].shape), bias_gradient]
 
 
 @register("ConvolutionDepthwise", "DepthwiseConvolution")
@@ -168,11 +168,11 @@ class Im2col(_Sliding):
         shape, size = bottoms[0], self._output_size(bottoms[0])
         return [(*shape[: self.axis], shape[self.axis] * self.window.taps, *size)]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = self._images(plan, node.bottoms[0])
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = self._images(plan, tensors.bottoms[0])
         unfolded = unfold(plan, x, self._window, self._window.output_size(x.shape[2:]))
-        return [plan.reshape(unfolded, node.top_shapes[0])]
+        return [plan.reshape(unfolded, tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, dy = self._images(plan, node.bottoms[0]), self._images(plan, diffs[0])
-        return [plan.reshape(fold(plan, dy, self._window, x.shape[2:]), node.bottoms[0].shape)]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, dy = self._images(plan, tensors.bottoms[0]), self._images(plan, diffs[0])
+        return [plan.reshape(fold(plan, dy, self._window, x.shape[2:]), tensors.bottoms[0].shape)]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caffelite.cpu import Plan, Tensor, uniform, where
+from caffelite.backends.cpu import Plan, Tensor, uniform, where
 from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, Stochastic
+from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter
 
 
@@ -26,16 +26,16 @@ class Dropout(Stochastic):
         else:
             self.scale = 1.0 if self.drops else 1 - self.ratio
 
-    def _thin(self, plan: Plan, node: Node, values: Tensor) -> Tensor:
+    def _thin(self, plan: Plan, tensors: LayerTensors, values: Tensor) -> Tensor:
         if not self.drops:
             return values if self.scale == 1 else plan.compute(values * self.scale)
-        x = node.bottoms[0]
+        x = tensors.bottoms[0]
         result = plan.compute(values * where(uniform(x, self.key) >= self.ratio, self.scale, 0), x.order)
         result.density = values.density * (1 - self.ratio)
         return result
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [self._thin(plan, node, node.bottoms[0])]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [self._thin(plan, tensors, tensors.bottoms[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [self._thin(plan, node, diffs[0])]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return [self._thin(plan, tensors, diffs[0])]

@@ -11,8 +11,8 @@ from caffelite.blob import Array, BlobVec
 from caffelite.errors import CaffeError, require
 from caffelite.formats import hdf5
 from caffelite.layers.base import EagerLayer, register
-from caffelite.log import log
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.support.log import log
 
 DATASETS = ("data", "label")
 CHUNK_BYTES = 2**16

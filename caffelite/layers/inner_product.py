@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import Plan, Tensor
+from caffelite.backends.cpu.lowering import matmul
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor, matmul
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -40,17 +41,17 @@ class InnerProduct(PlannedLayer):
     def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
         return 2 * math.prod(tops[0]) * self.inputs
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (shape,), (weights, *bias) = node.top_shapes, node.params
-        x = node.saved = plan.reshape(node.bottoms[0], (math.prod(shape[:-1]), self.inputs))
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (shape,), (weights, *bias) = tensors.top_shapes, tensors.params
+        x = tensors.saved = plan.reshape(tensors.bottoms[0], (math.prod(shape[:-1]), self.inputs))
         y = matmul(plan, x, weights if self.transposed else weights.T)
         return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, shape)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, weights = node.saved, node.params[0]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, weights = tensors.saved, tensors.params[0]
         dy = plan.reshape(diffs[0], (x.shape[0], self.outputs))
         bias_gradient = plan.channel_sum(dy)
-        dx = plan.reshape(matmul(plan, dy, weights.T if self.transposed else weights), node.bottoms[0].shape)
+        dx = plan.reshape(matmul(plan, dy, weights.T if self.transposed else weights), tensors.bottoms[0].shape)
         return [dx, self.weight_gradient(plan, x, dy), bias_gradient]
 
     def weight_gradient(self, plan: Plan, x: Tensor, dy: Tensor) -> Tensor:

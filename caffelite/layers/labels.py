@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from caffelite.backends.cpu import Tensor
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Tensor
 from caffelite.errors import CaffeError, require
 from caffelite.proto.caffe_pb2 import LossParameter
 

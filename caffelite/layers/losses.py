@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caffelite.backends.cpu import Expr, Plan, Tensor, log, maximum, sigmoid, sqrt, where
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Expr, Plan, Tensor, log, maximum, sigmoid, sqrt, where
 from caffelite.errors import require
 from caffelite.formats.blobs import read_blob
 from caffelite.layers.activations import softplus
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.softmax import softmax
 from caffelite.proto.caffe_pb2 import HingeLossParameter, LayerParameter, LossParameter
 
@@ -65,14 +65,14 @@ class EuclideanLoss(_ElementwiseLoss):
     def differentiable(self, bottom: int) -> bool:
         return True
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        a, b = node.bottoms
-        gap = node.saved = a - plan.reshape(b, a.shape)
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        a, b = tensors.bottoms
+        gap = tensors.saved = a - plan.reshape(b, a.shape)
         return [plan.compute(_total(plan, gap * gap) * (_per_sample(a) / 2))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        a, b = node.bottoms
-        slope = node.saved * (diffs[0].along(0, a.ndim) * _per_sample(a))
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        a, b = tensors.bottoms
+        slope = tensors.saved * (diffs[0].along(0, a.ndim) * _per_sample(a))
         return [plan.compute(slope), plan.reshape(plan.compute(-slope), b.shape)]
 
 
@@ -85,19 +85,19 @@ class SigmoidCrossEntropyLoss(_ElementwiseLoss):
     def _counted(self, terms: Expr, targets: Tensor) -> Expr:
         return terms if self.rules.ignored is None else where(targets.equals(float(self.rules.ignored)), 0, terms)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x, divisor = node.bottoms[0], Tensor.empty(())
-        targets = plan.reshape(node.bottoms[1], x.shape)
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x, divisor = tensors.bottoms[0], Tensor.empty(())
+        targets = plan.reshape(tensors.bottoms[1], x.shape)
 
         def count(targets: Array, divisor: Array) -> None:
             divisor[()] = self.rules.divisor(targets, _rows(x.shape)[0])
 
         plan.host(count, [targets], [divisor])
-        node.saved = targets, divisor
+        tensors.saved = targets, divisor
         return [plan.compute(_total(plan, self._counted(softplus(x) - x * targets, targets)) / divisor)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, (targets, divisor) = node.bottoms[0], node.saved
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, (targets, divisor) = tensors.bottoms[0], tensors.saved
         scale = plan.compute(diffs[0] / divisor).along(0, x.ndim)
         return [plan.compute(self._counted((sigmoid(x) - targets) * scale, targets))]
 
@@ -109,32 +109,32 @@ class _SampleLoss(_Loss):
         label_shape(_rows(bottoms[0]), 1, bottoms[1])
         return [()]
 
-    def _gradients(self, plan: Plan, node: Node, dy: Tensor, slope: Expr) -> Gradients:
-        x = node.bottoms[0]
+    def _gradients(self, plan: Plan, tensors: LayerTensors, dy: Tensor, slope: Expr) -> Gradients:
+        x = tensors.bottoms[0]
         return [plan.reshape(plan.compute(slope * (dy.along(0, 2) * _per_sample(x))), x.shape)]
 
 
 @register("HingeLoss")
 class HingeLoss(_SampleLoss):
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
-        is_label = class_numbers(scores, 1).equals(_checked_labels(plan, node.bottoms[1], scores.shape[1]))
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        scores = plan.reshape(tensors.bottoms[0], _rows(tensors.bottoms[0].shape))
+        is_label = class_numbers(scores, 1).equals(_checked_labels(plan, tensors.bottoms[1], scores.shape[1]))
         side = where(is_label, -1, 1)
         margin = maximum(1 + scores * side, 0)
         squared = self.message.hinge_loss_param.norm == HingeLossParameter.L2
-        node.saved = 2 * margin * side if squared else where(margin > 0, side, 0)
+        tensors.saved = 2 * margin * side if squared else where(margin > 0, side, 0)
         return [plan.compute(_total(plan, margin * margin if squared else margin) * _per_sample(scores))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return self._gradients(plan, node, diffs[0], node.saved)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return self._gradients(plan, tensors, diffs[0], tensors.saved)
 
 
 @register("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_SampleLoss):
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        scores = plan.reshape(node.bottoms[0], _rows(node.bottoms[0].shape))
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        scores = plan.reshape(tensors.bottoms[0], _rows(tensors.bottoms[0].shape))
         samples, classes = np.arange(scores.shape[0])[:, None], scores.shape[1]
-        labels, own = plan.reshape(node.bottoms[1], samples.shape), Tensor.empty(samples.shape)
+        labels, own = plan.reshape(tensors.bottoms[1], samples.shape), Tensor.empty(samples.shape)
 
         def pick(scores: Array, labels: Array, own: Array) -> None:
             own[...] = scores[samples, class_indices(labels, classes)]
@@ -142,11 +142,11 @@ class MultinomialLogisticLoss(_SampleLoss):
         plan.host(pick, [scores, labels], [own])
         is_label = class_numbers(scores, 1).equals(labels)
         probability = maximum(own, LEAST_PROBABILITY)
-        node.saved = where(is_label, plan.compute(-1 / probability), 0)
+        tensors.saved = where(is_label, plan.compute(-1 / probability), 0)
         return [plan.compute(_total(plan, -log(probability)) * _per_sample(scores))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return self._gradients(plan, node, diffs[0], node.saved)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return self._gradients(plan, tensors, diffs[0], tensors.saved)
 
 
 @register("ContrastiveLoss")
@@ -164,9 +164,9 @@ class ContrastiveLoss(_Loss):
         label_shape(_rows(bottoms[0]), 1, bottoms[2])
         return [()]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        settings, similar = self.message.contrastive_loss_param, _checked_labels(plan, node.bottoms[2], 2) > 0
-        a, b = (plan.reshape(x, _rows(x.shape)) for x in node.bottoms[:2])
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        settings, similar = self.message.contrastive_loss_param, _checked_labels(plan, tensors.bottoms[2], 2) > 0
+        a, b = (plan.reshape(x, _rows(x.shape)) for x in tensors.bottoms[:2])
         gap = plan.compute(a - b)
         square = plan.sum(gap * gap, [1])
         if settings.legacy_version:
@@ -175,13 +175,13 @@ class ContrastiveLoss(_Loss):
         else:
             shortfall = maximum(settings.margin - sqrt(square), 0)
             penalty, push = shortfall * shortfall, shortfall / (sqrt(square) + self.LEAST_DISTANCE)
-        node.saved = gap, where(similar, 1, -push)
+        tensors.saved = gap, where(similar, 1, -push)
         return [plan.compute(_total(plan, where(similar, square, penalty)) * (_per_sample(a) / 2))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        gap, pull = node.saved
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        gap, pull = tensors.saved
         slope = gap * plan.compute(pull * diffs[0].along(0, 2) * _per_sample(gap))
-        return [plan.reshape(plan.compute(own), x.shape) for own, x in zip((slope, -slope), node.bottoms)]
+        return [plan.reshape(plan.compute(own), x.shape) for own, x in zip((slope, -slope), tensors.bottoms)]
 
 
 @register("InfogainLoss")
@@ -207,8 +207,8 @@ class InfogainLoss(_Loss):
         )
         return [(), bottoms[0]][: len(self.message.top)]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (scores, labels, *matrix), ignored = node.bottoms, self.rules.ignored
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (scores, labels, *matrix), ignored = tensors.bottoms, self.rules.ignored
         axis, classes = self.axis % scores.ndim, scores.shape[self.axis]
         last = (*range(axis), *range(axis + 1, scores.ndim), axis)
         gains, divisor = Tensor.empty(scores.shape, last), Tensor.empty(())
@@ -222,11 +222,11 @@ class InfogainLoss(_Loss):
 
         plan.host(look_up, [labels, *(matrix or [self.matrix])], [gains.transpose(*last), divisor])
         probabilities = softmax(plan, scores, axis)
-        node.saved = probabilities, gains, divisor
+        tensors.saved = probabilities, gains, divisor
         loss = plan.compute(_total(plan, -log(maximum(probabilities, LEAST_PROBABILITY)) * gains) / divisor)
-        return [loss, probabilities][: len(node.top_shapes)]
+        return [loss, probabilities][: len(tensors.top_shapes)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        probabilities, gains, divisor = node.saved
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        probabilities, gains, divisor = tensors.saved
         scale = plan.compute(diffs[0] / divisor).along(0, gains.ndim)
         return [plan.compute((probabilities * plan.sum(gains, [self.axis % gains.ndim]) - gains) * scale)]

@@ -5,11 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import (
+    Expr,
+    Plan,
+    Tensor,
+    Window,
+    channel_window_sum,
+    power,
+    recalled,
+    sqrt,
+    sum_pool,
+    where,
+)
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, Window, channel_window_sum, power, recalled, sqrt, sum_pool, where
 from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, LRNParameter
 
 
@@ -39,15 +50,15 @@ class LRN(PlannedLayer):
         window = Window(tuple(2 * radius + 1 for radius in radii), (1, 1), radii, (1, 1))
         return sum_pool(plan, plan.compute(x * x) if squares else x, window, x.shape[2:])
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = plan.channels_last(node.bottoms[0])
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = plan.channels_last(tensors.bottoms[0])
         base = plan.compute(self._local_sum(plan, x, squares=True) * self.weight + self.k)
         factor = plan.compute(power(base, -self.beta))
-        node.saved = x, base, factor
+        tensors.saved = x, base, factor
         return [plan.compute(x * factor)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x, base, factor = node.saved
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x, base, factor = tensors.saved
         direct = plan.compute(factor * diffs[0])
         through_neighbours = self._local_sum(plan, plan.compute(direct * x / base), squares=False)
         return [plan.compute(direct - 2 * self.weight * self.beta * x * through_neighbours)]
@@ -83,13 +94,13 @@ class BatchNorm(PlannedLayer):
     def _by_channel(self, plan: Plan, tensor: Tensor) -> Tensor:
         return plan.channels_last(tensor) if tensor.ndim > 1 else plan.reshape(tensor, (tensor.size, 1))
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x, (means, variances, weight) = self._by_channel(plan, node.bottoms[0]), node.params
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x, (means, variances, weight) = self._by_channel(plan, tensors.bottoms[0]), tensors.params
         if self.uses_stored:
             share = where(weight.equals(0), 0, 1 / weight)
-            mean = plan.derived("mean", node.params, lambda plan: plan.compute(means * share))
+            mean = plan.derived("mean", tensors.params, lambda plan: plan.compute(means * share))
             factor = plan.derived(
-                self.eps, node.params, lambda plan: plan.compute(1 / sqrt(variances * share + self.eps))
+                self.eps, tensors.params, lambda plan: plan.compute(1 / sqrt(variances * share + self.eps))
             )
         else:
             mean, variance = plan.channel_moments(x)
@@ -98,16 +109,18 @@ class BatchNorm(PlannedLayer):
             plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
             plan.assign(weight, weight * self.decay + 1)
         y = plan.compute_cheaply((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
-        node.saved = y, factor.along(1, x.ndim)
-        return [plan.reshape(y, node.top_shapes[0])]
+        tensors.saved = y, factor.along(1, x.ndim)
+        return [plan.reshape(y, tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (y, factor), dy = map(recalled, node.saved), self._by_channel(plan, diffs[0])
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (y, factor), dy = map(recalled, tensors.saved), self._by_channel(plan, diffs[0])
         if self.uses_stored:
-            return [plan.reshape(plan.compute(dy * factor), node.top_shapes[0])]
+            return [plan.reshape(plan.compute(dy * factor), tensors.top_shapes[0])]
         share = 1 / max(math.prod(dy.shape[:1] + dy.shape[2:]), 1)
         total, along_y = (plan.channel_sum(terms).along(1, dy.ndim) for terms in (dy, dy * y))
-        return [plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), node.top_shapes[0])]
+        return [
+            plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), tensors.top_shapes[0])
+        ]
 
 
 @register("MVN")
@@ -127,17 +140,17 @@ class MVN(PlannedLayer):
     def _mean(self, plan: Plan, terms: Expr, shape: Shape) -> Expr:
         return plan.sum(terms, self.axes) * (1 / max(math.prod(shape[axis] for axis in self.axes), 1))
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = plan.reshape(node.bottoms[0], node.top_shapes[0])
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = plan.reshape(tensors.bottoms[0], tensors.top_shapes[0])
         centred = plan.compute(x - self._mean(plan, x, x.shape))
         if not self.scales:
             return [centred]
-        node.saved = plan.compute(1 / (sqrt(self._mean(plan, centred * centred, x.shape)) + self.eps))
-        return [plan.compute(centred * node.saved)]
+        tensors.saved = plan.compute(1 / (sqrt(self._mean(plan, centred * centred, x.shape)) + self.eps))
+        return [plan.compute(centred * tensors.saved)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (y,), (dy,) = node.tops, diffs
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (y,), (dy,) = tensors.tops, diffs
         dx = dy - self._mean(plan, dy, y.shape)
         if self.scales:
-            dx = (dx - y * self._mean(plan, y * dy, y.shape)) * node.saved
-        return [plan.reshape(plan.compute(dx), node.bottoms[0].shape)]
+            dx = (dx - y * self._mean(plan, y * dy, y.shape)) * tensors.saved
+        return [plan.reshape(plan.compute(dx), tensors.bottoms[0].shape)]

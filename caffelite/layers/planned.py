@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.backends.cpu import Expr, Plan, Tensor
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor
 from caffelite.layers.base import BaseLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
-from caffelite.seeds import new_seed
+from caffelite.support.seeds import new_seed
 
 Gradients = Sequence[Tensor | None]
 
 
 @dataclass
-class Node:
+class LayerTensors:
     """A layer's tensors at one input size. `saved` is whatever else `forward` leaves for `backward`."""
 
     bottoms: list[Tensor]
@@ -49,11 +49,11 @@ class PlannedLayer(BaseLayer):
     def before_forward(self) -> None:
         """Runs before each pass, but not when values of the last pass are derived again."""
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         """Record the work and return the tops, which may be views of the bottoms."""
         raise NotImplementedError
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         """Record every gradient and return them, the bottoms' and then the parameters'. Unwanted ones cost nothing.
 
         None, or a list that ends early, means that there is no gradient. Record a parameter's gradient after the last
@@ -72,11 +72,11 @@ class Pointwise(PlannedLayer):
         """Prefer `y` to `x` where either would do: the next layer keeps it anyway."""
         raise NotImplementedError
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [plan.compute(self.value(node.bottoms[0]))]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [plan.compute(self.value(tensors.bottoms[0]))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        return [plan.compute(self.gradient(node.bottoms[0], node.tops[0], diffs[0]), node.tops[0].order)]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return [plan.compute(self.gradient(tensors.bottoms[0], tensors.tops[0], diffs[0]), tensors.tops[0].order)]
 
 
 class Stochastic(PlannedLayer):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.backends.cpu import Plan, Tensor, Window, as_float, max_pool, spread, sum_pool, unpool
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor, Window, as_float, max_pool, spread, sum_pool, unpool
 from caffelite.errors import require
 from caffelite.layers import stochastic_pooling
 from caffelite.layers.base import register
 from caffelite.layers.branching import combined, cut, join
-from caffelite.layers.planned import Gradients, Node, Stochastic
+from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, PoolingParameter
 
 
@@ -136,14 +136,14 @@ class Pooling(_Pools):
         _require_images(shape)
         return [shape[:2] + pooled_size(shape[2:], self.window(shape), self.rounds_up)] * len(self.message.top)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = node.bottoms[0]
-        y, node.saved = self.pooled(plan, x, self.window(x.shape), node.top_shapes[0][2:])
-        return [y, plan.compute(as_float(node.saved))] if len(node.top_shapes) == 2 else [y]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
+        y, tensors.saved = self.pooled(plan, x, self.window(x.shape), tensors.top_shapes[0][2:])
+        return [y, plan.compute(as_float(tensors.saved))] if len(tensors.top_shapes) == 2 else [y]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x = node.bottoms[0]
-        return [self.gradient(plan, x, node.tops[0], diffs[0], self.window(x.shape), node.saved)]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x = tensors.bottoms[0]
+        return [self.gradient(plan, x, tensors.tops[0], diffs[0], self.window(x.shape), tensors.saved)]
 
 
 @register("SPP")
@@ -173,16 +173,16 @@ class SPP(_Pools):
         bins = sum(math.prod(size) for _, size in self.levels(shape))
         return [(shape[0], shape[1] * bins) if self.height > 1 else (*shape[:2], 1, 1)]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = plan.channels_last(node.bottoms[0])
-        node.saved = [(window, *self.pooled(plan, x, window, size)) for window, size in self.levels(x.shape)]
-        vectors = [plan.reshape(y, (x.shape[0], math.prod(y.shape[1:]))) for _, y, _ in node.saved]
-        return [plan.reshape(join(plan, vectors, 1), node.top_shapes[0])]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = plan.channels_last(tensors.bottoms[0])
+        tensors.saved = [(window, *self.pooled(plan, x, window, size)) for window, size in self.levels(x.shape)]
+        vectors = [plan.reshape(y, (x.shape[0], math.prod(y.shape[1:]))) for _, y, _ in tensors.saved]
+        return [plan.reshape(join(plan, vectors, 1), tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        parts = cut(diffs[0], 1, [math.prod(y.shape[1:]) for _, y, _ in node.saved])
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        parts = cut(diffs[0], 1, [math.prod(y.shape[1:]) for _, y, _ in tensors.saved])
         gradients = [
-            self.gradient(plan, node.bottoms[0], y, plan.reshape(dy, y.shape), window, saved)
-            for dy, (window, y, saved) in zip(parts, node.saved)
+            self.gradient(plan, tensors.bottoms[0], y, plan.reshape(dy, y.shape), window, saved)
+            for dy, (window, y, saved) in zip(parts, tensors.saved)
         ]
         return [combined(plan, gradients)]

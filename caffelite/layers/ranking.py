@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caffelite.backends.cpu import Plan, Tensor, where
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Plan, Tensor, where
 from caffelite.errors import require
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.branching import join
 from caffelite.layers.labels import class_indices, class_numbers, label_shape
-from caffelite.layers.planned import Node, PlannedLayer
+from caffelite.layers.planned import LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -43,8 +43,8 @@ class Accuracy(_Ranking):
         require(max(self.top_k, 1) <= classes, f"top_k is {self.top_k}, but there are {classes} classes")
         return [(), (classes,)][: len(self.message.top)]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (scores, labels), axis = node.bottoms, self.axis % node.bottoms[0].ndim
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (scores, labels), axis = tensors.bottoms, self.axis % tensors.bottoms[0].ndim
         labels = plan.reshape(labels, label_shape(scores.shape, axis, labels.shape))
         classes, numbers = scores.shape[axis], class_numbers(scores, axis)
         own = plan.sum(where(numbers.equals(labels), scores, 0), [axis])
@@ -60,7 +60,7 @@ class Accuracy(_Ranking):
                 right, seen = (np.bincount(some.ravel(), minlength=classes) for some in (indices[hits], indices))
                 by_class[:] = right / np.maximum(seen, 1)
 
-        tops = [Tensor.empty(shape) for shape in node.top_shapes]
+        tops = [Tensor.empty(shape) for shape in tensors.top_shapes]
         plan.host(tally, [beaten, labels], tops)
         return tops
 
@@ -88,12 +88,12 @@ class ArgMax(_Ranking):
         require(1 <= self.top_k <= count, f"top_k is {self.top_k}; it must be from 1 to the {count} values compared")
         return [top]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = node.bottoms[0]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
         if self.axis is not None:
             return [self._best(plan, x, self.axis % x.ndim)[self.gives_values]]
         parts = self._best(plan, plan.reshape(x, (x.shape[0], math.prod(x.shape[1:]))), 1)
-        return [plan.reshape(join(plan, parts[: 1 + self.gives_values], 1), node.top_shapes[0])]
+        return [plan.reshape(join(plan, parts[: 1 + self.gives_values], 1), tensors.top_shapes[0])]
 
     def _best(self, plan: Plan, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """The positions and the values, from the largest down."""

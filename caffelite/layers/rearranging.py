@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor
 from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 
 
 @register("Permute")
@@ -24,11 +24,11 @@ class Permute(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         return [tuple(bottoms[0][axis] for axis in self.order(bottoms[0]))]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [node.bottoms[0].transpose(*self.order(node.bottoms[0].shape))]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [tensors.bottoms[0].transpose(*self.order(tensors.bottoms[0].shape))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        order = self.order(node.bottoms[0].shape)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        order = self.order(tensors.bottoms[0].shape)
         return [diffs[0].transpose(*map(order.index, range(len(order))))]
 
 
@@ -57,10 +57,10 @@ class ShuffleChannel(PlannedLayer):
         )
         return bottoms
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [_interleave(plan, node.bottoms[0], self.groups)]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [_interleave(plan, tensors.bottoms[0], self.groups)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         return [_interleave(plan, diffs[0], diffs[0].shape[1] // self.groups)]
 
 
@@ -83,10 +83,10 @@ class CropCenter(PlannedLayer):
             tensor = tensor.narrow(axis, margin, tensor.shape[axis] - 2 * margin)
         return tensor
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [self._centre(node.bottoms[0])]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [self._centre(tensors.bottoms[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        dx = plan.full(node.bottoms[0].shape, 0, node.bottoms[0].order)
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        dx = plan.full(tensors.bottoms[0].shape, 0, tensors.bottoms[0].order)
         plan.assign(self._centre(dx), diffs[0])
         return [dx]

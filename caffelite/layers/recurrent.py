@@ -12,12 +12,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from caffelite.backends.cpu import Expr, Plan, Tensor, sigmoid, tanh, where
+from caffelite.backends.cpu.lowering import matmul
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Expr, Plan, Tensor, matmul, sigmoid, tanh, where
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.branching import cut, join
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -80,14 +81,14 @@ class LSTMUnit(PlannedLayer):
         require(bottoms == wanted, f"the bottoms must be (1, N, D), (1, N, 4 * D) and (1, N), not {bottoms}")
         return bottoms[:1] * 2
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        before, gates, cont = (_merged(plan, x) for x in node.bottoms)
-        cell = node.saved = _Cell.step(plan, _quarters(gates), before, cont)
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        before, gates, cont = (_merged(plan, x) for x in tensors.bottoms)
+        cell = tensors.saved = _Cell.step(plan, _quarters(gates), before, cont)
         return [cell.memory.along(1, 3), cell.hidden.along(1, 3)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (d_memory, d_hidden), d_gates = (_merged(plan, dy) for dy in diffs), Tensor.empty(node.bottoms[1].shape[1:])
-        return [node.saved.back(plan, d_hidden, d_memory, d_gates).along(1, 3), d_gates.along(1, 3)]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (d_memory, d_hidden), d_gates = (_merged(plan, dy) for dy in diffs), Tensor.empty(tensors.bottoms[1].shape[1:])
+        return [tensors.saved.back(plan, d_hidden, d_memory, d_gates).along(1, 3), d_gates.along(1, 3)]
 
 
 class _Unrolled(NamedTuple):
@@ -171,18 +172,18 @@ class _Recurrent(PlannedLayer):
     def _remember(self, *state: Array) -> None:
         self.last = np.array(state)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         (count, streams), (weights, bias), recurrent = (
-            node.bottoms[1].shape,
-            node.params[:2],
-            node.params[2 + self.statics],
+            tensors.bottoms[1].shape,
+            tensors.params[:2],
+            tensors.params[2 + self.statics],
         )
-        x, cont, rows = _merged(plan, node.bottoms[0]), _merged(plan, node.bottoms[1]), [streams] * count
+        x, cont, rows = _merged(plan, tensors.bottoms[0]), _merged(plan, tensors.bottoms[1]), [streams] * count
         given = plan.compute(matmul(plan, x, weights.T) + bias.along(1, 2))
         if self.statics:
-            static = matmul(plan, _merged(plan, node.bottoms[2], 1), node.params[2].T)
+            static = matmul(plan, _merged(plan, tensors.bottoms[2], 1), tensors.params[2].T)
             given = _merged(plan, plan.compute(plan.reshape(given, (count, *static.shape)) + static.along(1, 3)))
-        state = [_merged(plan, part) for part in node.bottoms[2 + self.statics :]]
+        state = [_merged(plan, part) for part in tensors.bottoms[2 + self.statics :]]
         if not self.exposed:
             state = [Tensor.empty((streams, self.outputs)) for _ in range(self.state_count)]
             plan.host(self._recall, [], state)
@@ -194,13 +195,13 @@ class _Recurrent(PlannedLayer):
         hidden = join(plan, hiddens[1:], 0)
         if not self.exposed:
             plan.host(self._remember, state)
-        node.saved = _Unrolled(x, cont, hiddens[0], hidden, steps)
-        return [plan.reshape(y, shape) for y, shape in zip([hidden, *state], node.top_shapes)]
+        tensors.saved = _Unrolled(x, cont, hiddens[0], hidden, steps)
+        return [plan.reshape(y, shape) for y, shape in zip([hidden, *state], tensors.top_shapes)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (x, cont, first, hidden, steps), (count, streams) = node.saved, node.bottoms[1].shape
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (x, cont, first, hidden, steps), (count, streams) = tensors.saved, tensors.bottoms[1].shape
         # Transposed once, the weights need no packing in any step's product.
-        recurrent = plan.contiguous(node.params[2 + self.statics].T).T
+        recurrent = plan.contiguous(tensors.params[2 + self.statics].T).T
         d_gates = Tensor.empty((count * streams, recurrent.shape[0]))
         d_state = [_merged(plan, dy) for dy in diffs[1:]] or [plan.full(first.shape, 0)] * self.state_count
         by_step = (cut(whole, 0, [streams] * count) for whole in (_merged(plan, diffs[0]), cont, d_gates))
@@ -209,13 +210,13 @@ class _Recurrent(PlannedLayer):
             d_state = [plan.compute(matmul(plan, own, recurrent) * own_cont), *others]
 
         taken_over = plan.compute(join(plan, [first, hidden.narrow(0, 0, (count - 1) * streams)], 0) * cont)
-        inputs: list[Tensor | None] = [matmul(plan, d_gates, node.params[0]), None]
+        inputs: list[Tensor | None] = [matmul(plan, d_gates, tensors.params[0]), None]
         params = [matmul(plan, d_gates.T, x), plan.channel_sum(d_gates)]
         if self.statics:
             d_static = _merged(plan, plan.sum(plan.reshape(d_gates, (count, streams, d_gates.shape[1])), [0]))
-            inputs.append(matmul(plan, d_static, node.params[2]))
-            params.append(matmul(plan, d_static.T, _merged(plan, node.bottoms[2], 1)))
-        shaped = [dx and plan.reshape(dx, own.shape) for dx, own in zip([*inputs, *d_state], node.bottoms)]
+            inputs.append(matmul(plan, d_static, tensors.params[2]))
+            params.append(matmul(plan, d_static.T, _merged(plan, tensors.bottoms[2], 1)))
+        shaped = [dx and plan.reshape(dx, own.shape) for dx, own in zip([*inputs, *d_state], tensors.bottoms)]
         return [*shaped, *params, matmul(plan, d_gates.T, taken_over)]
 
 
@@ -257,14 +258,14 @@ class RNN(_Recurrent):
         plan.assign_part(d_gates, d_state[0] * (1 - saved * saved))
         return []
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (hidden, *state), (weights, bias) = super().forward(plan, node), node.params[-2:]
-        y = plan.compute(tanh(matmul(plan, node.saved.hidden, weights.T) + bias.along(1, 2)))
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (hidden, *state), (weights, bias) = super().forward(plan, tensors), tensors.params[-2:]
+        y = plan.compute(tanh(matmul(plan, tensors.saved.hidden, weights.T) + bias.along(1, 2)))
         return [plan.reshape(y, hidden.shape), *state]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        y = _merged(plan, node.tops[0])
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        y = _merged(plan, tensors.tops[0])
         dy = plan.compute(_merged(plan, diffs[0]) * (1 - y * y))
-        d_hidden = plan.reshape(matmul(plan, dy, node.params[-2]), node.top_shapes[0])
-        own = [matmul(plan, dy.T, node.saved.hidden), plan.channel_sum(dy)]
-        return [*super().backward(plan, node, [d_hidden, *diffs[1:]]), *own]
+        d_hidden = plan.reshape(matmul(plan, dy, tensors.params[-2]), tensors.top_shapes[0])
+        own = [matmul(plan, dy.T, tensors.saved.hidden), plan.channel_sum(dy)]
+        return [*super().backward(plan, tensors, [d_hidden, *diffs[1:]]), *own]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import Plan, Tensor, sign
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor, sign
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter, ReductionParameter
 
 
@@ -26,13 +26,13 @@ class Reduction(PlannedLayer):
         count = math.prod(x.shape[self.axis :]) if self.operation == ReductionParameter.MEAN else 1
         return self.coefficient / max(count, 1)
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = node.bottoms[0]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
         terms = {ReductionParameter.ASUM: abs(x), ReductionParameter.SUMSQ: x * x}.get(self.operation, x)
         sums = plan.sum(terms, range(x.ndim)[self.axis :])
-        return [plan.reshape(plan.compute(sums * self._factor(x)), node.top_shapes[0])]
+        return [plan.reshape(plan.compute(sums * self._factor(x)), tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        x = node.bottoms[0]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        x = tensors.bottoms[0]
         slope = {ReductionParameter.ASUM: sign(x), ReductionParameter.SUMSQ: 2 * x}.get(self.operation, 1)
         return [plan.compute(diffs[0].along(0, x.ndim).broadcast(x.shape) * self._factor(x) * slope, x.order)]

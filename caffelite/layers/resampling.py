@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Plan, Tensor
 from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.labels import class_indices
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -48,21 +48,21 @@ class Upsample(PlannedLayer):
         scaled = (length * scale - short for length, scale, short in zip(shape[2:], self.scales, self.shortfall))
         return [(*shape[:2], *(self.fixed or scaled))]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         def scatter(x: Array, mask: Array, y: Array) -> None:
             y[...] = 0
             y.put(_places(mask, y.shape), x)
 
-        y = Tensor.empty(node.top_shapes[0])
-        plan.host(scatter, [plan.contiguous(bottom) for bottom in node.bottoms], [y])
+        y = Tensor.empty(tensors.top_shapes[0])
+        plan.host(scatter, [plan.contiguous(bottom) for bottom in tensors.bottoms], [y])
         return [y]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         def gather(dy: Array, mask: Array, dx: Array) -> None:
             dx[...] = dy.take(_places(mask, dy.shape))
 
-        dx = Tensor.empty(node.bottoms[0].shape)
-        plan.host(gather, [plan.contiguous(diffs[0]), node.bottoms[1]], [dx])
+        dx = Tensor.empty(tensors.bottoms[0].shape)
+        plan.host(gather, [plan.contiguous(diffs[0]), tensors.bottoms[1]], [dx])
         return [dx, plan.full(dx.shape, 0)]
 
 
@@ -124,14 +124,14 @@ class Interp(PlannedLayer):
         plan.host(spread if backward else blend, [tensor.transpose(*axes)], [result.transpose(*axes)])
         return result
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        y = node.bottoms[0]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        y = tensors.bottoms[0]
         for axis in (3, 2):
-            y = self._stretch(plan, y, axis, y.shape[axis], node.top_shapes[0][axis], backward=False)
+            y = self._stretch(plan, y, axis, y.shape[axis], tensors.top_shapes[0][axis], backward=False)
         return [y]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         dx = diffs[0]
         for axis in (2, 3):
-            dx = self._stretch(plan, dx, axis, node.bottoms[0].shape[axis], dx.shape[axis], backward=True)
-        return [dx, *(plan.full(other.shape, 0) for other in node.bottoms[1:])]
+            dx = self._stretch(plan, dx, axis, tensors.bottoms[0].shape[axis], dx.shape[axis], backward=True)
+        return [dx, *(plan.full(other.shape, 0) for other in tensors.bottoms[1:])]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from caffelite.backends.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt, where
 from caffelite.blob import Shape
-from caffelite.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt, where
 from caffelite.errors import require
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, Node, PlannedLayer, Pointwise
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
@@ -35,14 +35,14 @@ class Normalize(PlannedLayer):
         require(scales in ((), shape[1:2]), f"the bottom {shape} must have {math.prod(scales)} channels")
         return bottoms
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        x = node.bottoms[0]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
         factor = plan.compute(1 / sqrt(plan.sum(x * x, self.axes(x.shape)) + self.settings.eps))
-        node.saved = factor, scale = factor, node.params[0].along(1, x.ndim)
+        tensors.saved = factor, scale = factor, tensors.params[0].along(1, x.ndim)
         return [plan.compute(x * factor * scale)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (x,), (dy,), (factor, scale) = node.bottoms, diffs, node.saved
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (x,), (dy,), (factor, scale) = tensors.bottoms, diffs, tensors.saved
         along_unit = plan.compute(x * factor * dy)
         dx = plan.compute((dy * scale - x * factor * plan.sum(along_unit * scale, self.axes(x.shape))) * factor)
         return [dx, plan.sum(along_unit, (axis for axis in range(x.ndim) if scale.shape[axis] == 1))]
@@ -62,14 +62,14 @@ class Axpy(PlannedLayer):
         )
         return [x]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        a, x, y = node.bottoms
-        node.saved = plan.reshape(a, a.shape[:2]).along(0, x.ndim)
-        return [plan.compute(x * node.saved + y)]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        a, x, y = tensors.bottoms
+        tensors.saved = plan.reshape(a, a.shape[:2]).along(0, x.ndim)
+        return [plan.compute(x * tensors.saved + y)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (a, x, _), (dy,) = node.bottoms, diffs
-        return [plan.reshape(plan.sum(dy * x, range(2, x.ndim)), a.shape), plan.compute(dy * node.saved), dy]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (a, x, _), (dy,) = tensors.bottoms, diffs
+        return [plan.reshape(plan.sum(dy * x, range(2, x.ndim)), a.shape), plan.compute(dy * tensors.saved), dy]
 
 
 @register("ReLU6")

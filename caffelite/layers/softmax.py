@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caffelite.backends.cpu import Plan, Tensor, exp, where
 from caffelite.blob import Array, Shape
-from caffelite.cpu import Plan, Tensor, exp, where
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
-from caffelite.layers.planned import Gradients, Node, PlannedLayer
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
@@ -33,11 +33,11 @@ class Softmax(PlannedLayer):
         self.axis(bottoms[0])
         return bottoms
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        return [softmax(plan, node.bottoms[0], self.axis(node.bottoms[0].shape))]
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [softmax(plan, tensors.bottoms[0], self.axis(tensors.bottoms[0].shape))]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (y,), (dy,) = node.tops, diffs
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (y,), (dy,) = tensors.tops, diffs
         return [plan.compute(y * (dy - plan.sum(y * dy, [self.axis(y.shape)])))]
 
 
@@ -58,8 +58,8 @@ class SoftmaxWithLoss(Softmax):
         label_shape(bottoms[0], self.axis(bottoms[0]), bottoms[1])
         return [(), bottoms[0]][: len(self.message.top)]
 
-    def forward(self, plan: Plan, node: Node) -> Sequence[Tensor]:
-        (scores, labels), axis, ignored = node.bottoms, self.axis(node.bottoms[0].shape), self.rules.ignored
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (scores, labels), axis, ignored = tensors.bottoms, self.axis(tensors.bottoms[0].shape), self.rules.ignored
         labels = plan.reshape(labels, label_shape(scores.shape, axis, labels.shape))
         probabilities, loss, divisor = softmax(plan, scores, axis), Tensor.empty(()), Tensor.empty(())
         where_to_look = list(np.indices(labels.shape, sparse=True))
@@ -71,11 +71,11 @@ class SoftmaxWithLoss(Softmax):
             loss[()] = (0 - (logs if ignored is None else logs[labels != ignored]).sum()) / count
 
         plan.host(score, [probabilities, labels], [loss, divisor])
-        node.saved = probabilities, labels, divisor
-        return [loss, probabilities][: len(node.top_shapes)]
+        tensors.saved = probabilities, labels, divisor
+        return [loss, probabilities][: len(tensors.top_shapes)]
 
-    def backward(self, plan: Plan, node: Node, diffs: list[Tensor]) -> Gradients:
-        (probabilities, labels, divisor), scores = node.saved, node.bottoms[0]
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (probabilities, labels, divisor), scores = tensors.saved, tensors.bottoms[0]
         axis = self.axis(scores.shape)
         is_label = class_numbers(scores, axis).equals(labels)
         scale = diffs[0].along(0, scores.ndim) / divisor.along(0, scores.ndim)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 
+from caffelite.backends.cpu import Plan, Tensor, Window, maximum, spread, sum_pool, uniform, where
 from caffelite.blob import Shape
-from caffelite.cpu import Plan, Tensor, Window, maximum, spread, sum_pool, uniform, where
 
 
 def _covered(x: Shape, window: Window, size: Shape) -> Shape:

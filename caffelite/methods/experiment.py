@@ -16,7 +16,6 @@ from typing import Any
 from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
-from caffelite.log import log
 from caffelite.methods.feeding import FedSolver, Samples, collect, forward_each, in_batches
 from caffelite.methods.surgery import (
     Layers,
@@ -29,11 +28,12 @@ from caffelite.methods.surgery import (
     unused_name,
 )
 from caffelite.net import Net
-from caffelite.progress import progress_bar
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, SolverParameter
-from caffelite.seeds import set_random_seed
 from caffelite.solvers.nets import build_nets
 from caffelite.solvers.settings import Settings, SolverSource, check_settings, load_settings
+from caffelite.support.log import log
+from caffelite.support.progress import progress_bar
+from caffelite.support.seeds import set_random_seed
 
 CLASS_LOSSES = ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss")
 

@@ -12,7 +12,7 @@ from caffelite.blob import Array
 from caffelite.data.images import ENCODINGS
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
-from caffelite.log import log
+from caffelite.support.log import log
 
 SUFFIXES = {*ENCODINGS, "gif", "jp2", "jfif"}
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from caffelite.blob import Shape
 from caffelite.errors import located
 from caffelite.formats.prototxt import NetFile
-from caffelite.graph.rules import is_included
+from caffelite.graph.phases import is_included
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState
 
@@ -62,7 +62,9 @@ def unused_name(name: str, layers: Iterable[LayerParameter]) -> str:
 
 def name_apart(layers: Layers, net: Net) -> None:
     """Rename each layer that has no blobs but a weighted layer's name, as a ReLU may, so that names tell them apart."""
-    weighted = {(site.message.name, site.message.type) for site in net._wiring.sites if site.layer.blobs}
+    weighted = {
+        (instance.message.name, instance.message.type) for instance in net._wiring.instances if instance.layer.blobs
+    }
     for layer in layers:
         if layer.name in net.params and (layer.name, layer.type) not in weighted:
             layer.name = unused_name(layer.name, layers)

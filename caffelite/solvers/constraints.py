@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from caffelite.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt
-from caffelite.cpu.kernels.row_norms import limit_row_norms
+from caffelite.backends.cpu import Expr, Plan, Tensor, maximum, minimum, sqrt
+from caffelite.backends.cpu.kernels.row_norms import limit_row_norms
 from caffelite.errors import located, require
 from caffelite.graph.wiring import Parameter
 from caffelite.layers.convolution import Convolution, Deconvolution

@@ -9,10 +9,10 @@ import numpy as np
 
 from caffelite.blob import Array, Blob
 from caffelite.errors import CaffeError
-from caffelite.graph.trace import Sink
-from caffelite.graph.wiring import Site
-from caffelite.log import log
+from caffelite.execution.trace import GradientUse
+from caffelite.graph.wiring import LayerInstance
 from caffelite.net import Net
+from caffelite.support.log import log
 
 _REMEDY = "Lower base_lr, or set clip_gradients."
 
@@ -37,40 +37,40 @@ def _finite(blobs: Iterable[Blob]) -> bool:
     return all(all_finite(_values(blob)) for blob in blobs)
 
 
-def _first_fault(sites: list[Site]) -> str:
-    for site in sites:
-        if site.layer.learns and not _finite(site.layer.blobs):
-            return f"The first at fault is {site.place}, whose weights are not finite. {_REMEDY}"
-        for name, blob in zip(site.message.top, site.tops):
+def _first_fault(instances: list[LayerInstance]) -> str:
+    for instance in instances:
+        if instance.layer.learns and not _finite(instance.layer.blobs):
+            return f"The first at fault is {instance.place}, whose weights are not finite. {_REMEDY}"
+        for name, blob in zip(instance.message.top, instance.tops):
             if not _finite([blob]):
-                others = [other.message.name for other in sites[site.index + 1 :] if blob in other.tops]
+                others = [other.message.name for other in instances[instance.index + 1 :] if blob in other.tops]
                 in_place = f" (after {', '.join(others)} worked on it in place)" if others else ""
-                remedy = _REMEDY if site.bottoms else "Check the data."
-                return f'The first at fault is {site.place}, whose top "{name}" is not finite{in_place}. {remedy}'
+                remedy = _REMEDY if instance.bottoms else "Check the data."
+                return f'The first at fault is {instance.place}, whose top "{name}" is not finite{in_place}. {remedy}'
     return _REMEDY
 
 
 def divergence(net: Net, iteration: int, loss: float) -> DivergenceError:
     """The error for a forward pass that has just given this loss."""
-    return DivergenceError(f"the loss is {loss} at iteration {iteration}. {_first_fault(net._wiring.sites)}")
+    return DivergenceError(f"the loss is {loss} at iteration {iteration}. {_first_fault(net._wiring.instances)}")
 
 
 def require_finite_weights(net: Net, iteration: int) -> None:
-    for site in net._wiring.sites:
-        if not _finite(site.layer.blobs):
+    for instance in net._wiring.instances:
+        if not _finite(instance.layer.blobs):
             raise DivergenceError(
-                f"{site.place} has weights that are not finite at iteration {iteration}, "
+                f"{instance.place} has weights that are not finite at iteration {iteration}, "
                 f"so no snapshot was written. {_REMEDY}"
             )
 
 
 def warn_of_empty_statistics(net: Net) -> None:
     names = [
-        site.message.name
-        for site in net._wiring.sites
-        if site.message.type == "BatchNorm"
-        and site.message.batch_norm_param.use_global_stats
-        and not any(_values(blob).any() for blob in site.layer.blobs)
+        instance.message.name
+        for instance in net._wiring.instances
+        if instance.message.type == "BatchNorm"
+        and instance.message.batch_norm_param.use_global_stats
+        and not any(_values(blob).any() for blob in instance.layer.blobs)
     ]
     if names:
         log.warning(
@@ -88,21 +88,23 @@ def _mean_magnitude(array: Array) -> float:
 def forward_aloud(net: Net) -> float:
     """A forward pass that logs the mean magnitude of each layer's tops and parameters. Returns the loss."""
     loss = 0.0
-    for site in net._wiring.sites:
-        loss += net._forward(site.index, site.index)
-        blobs = [(f"top blob {name}", blob) for name, blob in zip(site.message.top, site.tops)]
-        for what, blob in blobs + _named_parameters(site):
-            log.info("    [Forward] Layer %s, %s data: %g", site.message.name, what, _mean_magnitude(_values(blob)))
+    for instance in net._wiring.instances:
+        loss += net._forward(instance.index, instance.index)
+        blobs = [(f"top blob {name}", blob) for name, blob in zip(instance.message.top, instance.tops)]
+        for what, blob in blobs + _named_parameters(instance):
+            log.info("    [Forward] Layer %s, %s data: %g", instance.message.name, what, _mean_magnitude(_values(blob)))
     return loss
 
 
-def backward_aloud(net: Net, sink: Sink) -> None:
-    for site in reversed(net._wiring.sites):
-        net._backward(site.index, site.index, sink)
-        blobs = [(f"bottom blob {name}", blob) for name, blob in zip(site.message.bottom, site.bottoms)]
-        for (what, blob), wanted in zip(blobs + _named_parameters(site), site.propagates + site.learning):
-            if wanted and site.needs_backward:
-                log.info("    [Backward] Layer %s, %s diff: %g", site.message.name, what, _mean_magnitude(_diff(blob)))
+def backward_aloud(net: Net, sink: GradientUse) -> None:
+    for instance in reversed(net._wiring.instances):
+        net._backward(instance.index, instance.index, sink)
+        blobs = [(f"bottom blob {name}", blob) for name, blob in zip(instance.message.bottom, instance.bottoms)]
+        for (what, blob), wanted in zip(blobs + _named_parameters(instance), instance.propagates + instance.learning):
+            if wanted and instance.needs_backward:
+                log.info(
+                    "    [Backward] Layer %s, %s diff: %g", instance.message.name, what, _mean_magnitude(_diff(blob))
+                )
     parts = [[read(parameter.blob) for parameter in net._wiring.parameters] for read in (_values, _diff)]
     log.info(
         "    [Backward] All net params (data, diff): L1 norm = (%g, %g); L2 norm = (%g, %g)",
@@ -111,5 +113,5 @@ def backward_aloud(net: Net, sink: Sink) -> None:
     )
 
 
-def _named_parameters(site: Site) -> list[tuple[str, Blob]]:
-    return [(f"param blob {each.spec.name or slot}", each.blob) for slot, each in enumerate(site.parameters)]
+def _named_parameters(instance: LayerInstance) -> list[tuple[str, Blob]]:
+    return [(f"param blob {each.spec.name or slot}", each.blob) for slot, each in enumerate(instance.parameters)]

@@ -6,10 +6,10 @@ import os
 
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelite.solvers.settings import Settings
+from caffelite.support.log import log
 
 TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from caffelite.errors import CaffeError, located, require
-from caffelite.graph.wiring import Site
+from caffelite.graph.wiring import LayerInstance
 from caffelite.net import Net
 
 VERSION = 1
@@ -58,27 +58,27 @@ def _checksum(state: object) -> int:
     return zlib.crc32(json.dumps(state).encode())
 
 
-def _keyed_sites(net: Net) -> dict[str, Site]:
+def _keyed_instances(net: Net) -> dict[str, LayerInstance]:
     """Keys that still match after other layers were added to the prototxt or taken out."""
     seen: Counter[str] = Counter()
-    sites = {}
-    for site in net._wiring.sites:
-        name = f"{site.message.type} {site.message.name}"
-        sites[f"{name} #{seen[name]}"] = site
+    instances = {}
+    for instance in net._wiring.instances:
+        name = f"{instance.message.type} {instance.message.name}"
+        instances[f"{name} #{seen[name]}"] = instance
         seen[name] += 1
-    return sites
+    return instances
 
 
 def layer_states(net: Net) -> LayerStates:
-    states = {key: site.layer.get_state() for key, site in _keyed_sites(net).items()}
+    states = {key: instance.layer.get_state() for key, instance in _keyed_instances(net).items()}
     return {key: state for key, state in states.items() if state is not None}
 
 
 def set_layer_states(net: Net, states: LayerStates) -> None:
-    for key, site in _keyed_sites(net).items():
+    for key, instance in _keyed_instances(net).items():
         if key in states:
-            with located(site.place):
+            with located(instance.place):
                 try:
-                    site.layer.set_state(states[key])
+                    instance.layer.set_state(states[key])
                 except _MALFORMED as error:
                     raise CaffeError(DAMAGED) from error

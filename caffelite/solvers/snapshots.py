@@ -17,11 +17,11 @@ from caffelite.formats.solver_state import SolverSnapshot, read_solver_state, so
 from caffelite.formats.text import PathLike, open_input
 from caffelite.formats.weights import MAX_MESSAGE_BYTES, weights_size, write_weights, write_weights_hdf5
 from caffelite.formats.wire import piece_bytes
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.resume import DAMAGED, LayerStates, ResumeState
 from caffelite.solvers.settings import Settings
+from caffelite.support.log import log
 
 WEIGHTS, STATE = ".caffemodel", ".solverstate"
 RESUME_STATE_ROOM = 2**20  # bytes

@@ -12,14 +12,11 @@ from typing import ClassVar
 
 from google.protobuf import text_format
 
-from caffelite import runtime
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.solver_state import SolverSnapshot
 from caffelite.formats.text import PathLike
-from caffelite.log import log
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
-from caffelite.seeds import set_random_seed
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
 from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
@@ -28,8 +25,11 @@ from caffelite.solvers.scores import Scores, Tally, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
 from caffelite.solvers.signals import Effect
 from caffelite.solvers.snapshots import Pair, SnapshotFolder, read_pair
-from caffelite.solvers.team import join_team
-from caffelite.solvers.update import Route, Updater
+from caffelite.solvers.team import join_group
+from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.support import runtime
+from caffelite.support.log import log
+from caffelite.support.seeds import set_random_seed
 
 LATEST = "latest"
 
@@ -46,7 +46,7 @@ class Solver:
     type: ClassVar[str] = ""
 
     def __init__(self, solver_file: SolverSource, *, observable: bool = True) -> None:
-        self._team = team = join_team()
+        self._team = team = join_group()
         settings = load_settings(solver_file)
         self.param = param = settings.message
         if self.type:
@@ -197,7 +197,7 @@ class Solver:
             on_gradients_ready()
         self._finish_update(route)
 
-    def _finish_update(self, route: Route) -> None:
+    def _finish_update(self, route: UpdatePath) -> None:
         steps = steps_taken(self.param, self.iter, self._rate_steps)
         if steps != self._rate_steps and self.param.lr_policy == "multistep":
             log.info("MultiStep Status: Iteration %d, step = %d", self.iter, steps)

@@ -7,17 +7,17 @@ from types import TracebackType
 from typing import TypeVar
 
 from caffelite.blob import Array
-from caffelite.launch import launch
 from caffelite.net import Net
 from caffelite.solvers.resume import LayerStates
 from caffelite.solvers.scores import Tally
 from caffelite.solvers.signals import Requests
-from caffelite.solvers.update import Route, Updater
+from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.support.launch import launch
 
 Value = TypeVar("Value")
 
 
-class Team:
+class ProcessGroup:
     """All ranks make the same calls in the same order. An exception that leaves a `with` block fails the job."""
 
     rank, count = 0, 1
@@ -37,8 +37,8 @@ class Team:
     def divide(self, net: Net, test_nets: list[Net]) -> None:
         """Give this rank's layers their share of the records."""
 
-    def route(self, updater: Updater, may_fuse: bool) -> Route:
-        return Route(updater, may_fuse, {})
+    def route(self, updater: Updater, may_fuse: bool) -> UpdatePath:
+        return UpdatePath(updater, may_fuse, {})
 
     def agree(self, wish: bool = True) -> bool:
         """Whether all ranks have this wish. They also learn of each other's signals."""
@@ -66,9 +66,9 @@ class Team:
         return []
 
 
-def join_team() -> Team:
+def join_group() -> ProcessGroup:
     if launch().ranks <= 1:
-        return Team()
+        return ProcessGroup()
     from caffelite.solvers.mpi.ranks import Ranks
 
     return Ranks()

@@ -12,42 +12,42 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from caffelite.backends.cpu import Arena, Expr, Plan, Program, Tensor, sign
 from caffelite.blob import Array, aligned_zeros
-from caffelite.cpu import Arena, Expr, Plan, Program, Tensor, sign
 from caffelite.errors import CaffeError
-from caffelite.graph.trace import ADD_TO_DIFFS, Sink
-from caffelite.graph.wiring import Parameter, Site
-from caffelite.host import require_memory
-from caffelite.layers.planned import Node, PlannedLayer
-from caffelite.log import log
+from caffelite.execution.trace import ADD_TO_DIFFS, GradientUse
+from caffelite.graph.wiring import LayerInstance, Parameter
+from caffelite.layers.planned import LayerTensors, PlannedLayer
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.constraints import capped, check_limits, record_max_norm
 from caffelite.solvers.rules import RULES
+from caffelite.support.host import require_memory
+from caffelite.support.log import log
 
 SUM_COLUMNS = 256  # a long vector's squares are summed as this many columns
 
 
-class Slot:
+class ParameterState:
     """A parameter and its history."""
 
     def __init__(self, parameter: Parameter, histories: int) -> None:
         self.parameter, self.blob, self.shape = parameter, parameter.blob, parameter.blob.shape
         self.history = [aligned_zeros(self.blob.count) for _ in range(histories)]
         self.learns = parameter.spec.lr_mult != 0 and self.blob.count > 0
-        self.planned = all(isinstance(site.layer, PlannedLayer) for site in parameter.users)
+        self.planned = all(isinstance(instance.layer, PlannedLayer) for instance in parameter.users)
         self.has_one_source = self.planned and len(parameter.users) == 1  # one tensor is its whole gradient
 
     def copy_history(self, array: Array) -> None:
         array.reshape(-1)[:] = self.history[0]
 
 
-class Route:
+class UpdatePath:
     """A sink that says where each gradient goes: into the rule at once, into a diff, or nowhere.
 
     A subclass delivers the gradients of the `staged` slots itself, in those vectors.
     """
 
-    def __init__(self, updater: Updater, may_fuse: bool, staged: dict[Slot, Tensor]) -> None:
+    def __init__(self, updater: Updater, may_fuse: bool, staged: dict[ParameterState, Tensor]) -> None:
         self.updater, self.staged = updater, staged
         fuse = may_fuse and updater.settings.iter_size == 1 and not updater.settings.clip_gradients >= 0
         slots = [slot for slot in updater.slots if slot not in staged]
@@ -63,7 +63,7 @@ class Route:
         self.program: Program | None = None
         self.program_key: object = None
 
-    def next_pass(self, index: int) -> Sink:
+    def next_pass(self, index: int) -> GradientUse:
         """The sink for an iteration's backward pass of this index. Call it after the forward pass."""
         return self
 
@@ -71,20 +71,26 @@ class Route:
         """Call after the last pass, before anything reads the gradients."""
 
     def record(
-        self, plan: Plan, parameter: Parameter, gradient: Tensor, site: Site, node: Node, diffs: list[Tensor]
+        self,
+        plan: Plan,
+        parameter: Parameter,
+        gradient: Tensor,
+        instance: LayerInstance,
+        tensors: LayerTensors,
+        diffs: list[Tensor],
     ) -> None:
         if parameter in self.direct:
             self.waiting.pop(parameter, None)
             self.updater.record_rule(plan, self.direct[parameter], gradient, gradient.shape)
         elif parameter in self._gathers:
-            ADD_TO_DIFFS.record(plan, parameter, gradient, site, node, diffs)
+            ADD_TO_DIFFS.record(plan, parameter, gradient, instance, tensors, diffs)
 
 
-def _fed(slot: Slot) -> bool:
+def _fed(slot: ParameterState) -> bool:
     return any(
         learns and parameter is slot.parameter
-        for site in slot.parameter.users
-        for parameter, learns in zip(site.parameters, site.learning)
+        for instance in slot.parameter.users
+        for parameter, learns in zip(instance.parameters, instance.learning)
     )
 
 
@@ -95,7 +101,7 @@ class Updater:
         self,
         settings: SolverParameter,
         parameters: Sequence[Parameter],
-        new_route: Callable[[Updater, bool], Route],
+        new_route: Callable[[Updater, bool], UpdatePath],
         show_updates: bool,
     ) -> None:
         self.settings, self.rule, self._new_route = settings, RULES[settings.type], new_route
@@ -104,11 +110,11 @@ class Updater:
             check_limits(parameter)
         floats = sum(each.blob.count * (1 + self.rule.histories * bool(each.spec.lr_mult)) for each in parameters)
         require_memory(4 * floats, lambda: max(parameters, key=lambda each: each.blob.count).users[0].place)
-        self.slots = [Slot(parameter, self.rule.histories) for parameter in parameters]
+        self.slots = [ParameterState(parameter, self.rule.histories) for parameter in parameters]
         self.learning = [slot for slot in self.slots if slot.learns]
         self._rate, self._scale = Tensor.of(0.0), Tensor.of(1.0)
         self._rate_array = self._rate.array()
-        self._routes: dict[bool, Route] = {}
+        self._routes: dict[bool, UpdatePath] = {}
         self._constants: tuple[object, ...] = ()
         self._arena = Arena()
 
@@ -117,7 +123,7 @@ class Updater:
         """Views in the order of Caffe's snapshots."""
         return [slot.history[i].reshape(slot.shape) for i in range(self.rule.histories) for slot in self.slots]
 
-    def route(self, may_fuse: bool) -> Route:
+    def route(self, may_fuse: bool) -> UpdatePath:
         s = self.settings
         constants = (s.momentum, s.weight_decay, s.momentum2, s.rms_decay, s.delta, s.clip_gradients, s.iter_size)
         if constants != self._constants:  # a script has edited `solver.param`
@@ -126,7 +132,7 @@ class Updater:
             self._routes[may_fuse] = self._new_route(self, may_fuse)
         return self._routes[may_fuse]
 
-    def begin(self, may_fuse: bool) -> Route:
+    def begin(self, may_fuse: bool) -> UpdatePath:
         route = self.route(may_fuse)
         for slot in route.gathered:
             slot.blob.gradient.clear(slot.blob.shape)
@@ -138,14 +144,14 @@ class Updater:
         for slot in self.learning:
             slot.blob.values.touch()
 
-    def finish(self, route: Route) -> None:
+    def finish(self, route: UpdatePath) -> None:
         """Update whatever the backward pass did not."""
         if route.gathered or route.waiting or route.staged:
             self._separate_program(route).run()
         if self.show_updates:
             self._show_updates(route)
 
-    def _show_updates(self, route: Route) -> None:
+    def _show_updates(self, route: UpdatePath) -> None:
         for slot in self.learning:
             if self.rule.update_is_history:
                 slot.blob.gradient.defer(slot.copy_history, slot.shape)
@@ -155,7 +161,7 @@ class Updater:
             if not slot.learns:
                 slot.blob.gradient.clear(slot.blob.shape)
 
-    def record_rule(self, plan: Plan, slot: Slot, gradient: Expr, shape: tuple[int, ...]) -> None:
+    def record_rule(self, plan: Plan, slot: ParameterState, gradient: Expr, shape: tuple[int, ...]) -> None:
         """Record one parameter's update, seeing all its arrays in the gradient's `shape`."""
         settings, spec, order = self.settings, slot.parameter.spec, range(len(shape))
         weights = plan.parameters.tensor(slot.blob.values, shape)
@@ -170,7 +176,7 @@ class Updater:
         plan.assign(weights, capped(slot.parameter, weights - update))
         record_max_norm(plan, slot.parameter)
 
-    def _separate_program(self, route: Route) -> Program:
+    def _separate_program(self, route: UpdatePath) -> Program:
         slots = [*route.gathered, *route.staged, *route.waiting.values()]
         for slot in slots:
             blob = slot.blob
@@ -187,7 +193,7 @@ class Updater:
             route.program_key = key
         return route.program
 
-    def _plan_separately(self, route: Route) -> Plan:
+    def _plan_separately(self, route: UpdatePath) -> Plan:
         plan = Plan()
         diffs = {slot: plan.parameters.tensor(slot.blob.gradient, (slot.blob.count,)) for slot in route.gathered}
         diffs |= route.staged

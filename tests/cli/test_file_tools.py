@@ -75,7 +75,7 @@ def test_wrong_files_leave_no_output(capsys, line, words):
 
 
 def test_device_query(capsys):
-    from caffelite.cpu.target import describe
+    from caffelite.backends.cpu.target import describe
 
     assert main(["device_query", "-gpu", "0"]) == 0
     assert capsys.readouterr().out == f"{describe()}\n"

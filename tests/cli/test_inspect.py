@@ -40,7 +40,7 @@ def test_summary_reads_the_data_that_is_there(tmp_path):
 
 
 def test_summary_of_a_net_too_large_to_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("caffelite.host.memory_limit", lambda: 100)
+    monkeypatch.setattr("caffelite.support.host.memory_limit", lambda: 100)
     (tmp_path / "net.prototxt").write_text(source("x", 1, 100) + dense("x", "y", 10))
     assert summarize(tmp_path / "net.prototxt")[1].memory == 4 * (1010 + 10)
 

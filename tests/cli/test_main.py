@@ -8,7 +8,7 @@ import pytest
 
 from caffelite import cli
 from caffelite.errors import CaffeError
-from caffelite.log import log
+from caffelite.support.log import log
 from caffelite.version import VERSION
 
 DEFAULTS = {"files": [], "stage": "", "resize_width": 0, "scale": 1, "shuffle": False, "cache": True}

@@ -9,8 +9,8 @@ import pytest
 
 import caffelite
 from caffelite.cli import main
-from caffelite.launch import Launch, launch
-from caffelite.progress import progress_bar
+from caffelite.support.launch import Launch, launch
+from caffelite.support.progress import progress_bar
 
 NAME = r"a\033[2J\r\302\233"
 SHOWN = r"a\x1b[2J\r\x9b"
@@ -54,7 +54,7 @@ def test_a_progress_bar_escapes_its_texts(capsys, monkeypatch):
 
 @pytest.mark.parametrize(("value", "shown"), [("WARNING", "WE"), ("error", "E"), ("loud", "IWE"), ("-1", "IWE")])
 def test_any_log_level_is_taken(value, shown):
-    code = "from caffelite.log import log; log.info(''); log.warning(''); log.error('')"
+    code = "from caffelite.support.log import log; log.info(''); log.warning(''); log.error('')"
     environment = os.environ | {"GLOG_minloglevel": value}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
     assert "".join(line[0] for line in done.stderr.splitlines()) == shown

@@ -6,11 +6,11 @@ from net_support import assert_close, build, dense, layer, source
 from PIL import Image, ImageDraw
 
 from caffelite import CaffeError
-from caffelite.boxes import draw_boxes
 from caffelite.cli import main
 from caffelite.formats.blobs import write_blob
 from caffelite.prediction import Prediction
 from caffelite.preprocessing import Preprocessing
+from caffelite.reports.boxes import draw_boxes
 
 COLOURS = {"red": (200, 20, 0), "green": (0, 200, 20), "blue": (20, 0, 200)}
 

@@ -11,8 +11,8 @@ import pytest
 from solver_cases import dense, write_run
 
 from caffelite.cli import main, terminal
-from caffelite.curves import ACCURACY, LOSS, RATE, Key, read_curves
 from caffelite.formats.weights import read_weights
+from caffelite.reports.curves import ACCURACY, LOSS, RATE, Key, read_curves
 from caffelite.solvers import Solver
 
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_support import assert_close, normal, run, seeded
 
-from caffelite import cpu
-from caffelite.cpu import Plan, Tensor
-from caffelite.cpu.fusion import fuse
+from caffelite.backends import cpu
+from caffelite.backends.cpu import Plan, Tensor
+from caffelite.backends.cpu.schedule.fusion import fuse
 
 shapes = st.lists(st.integers(1, 23), min_size=2, max_size=4).map(tuple)
 

@@ -4,10 +4,10 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from kernel_support import assert_close, convolution_reference, normal, run, seeded
 
-from caffelite import cpu
+from caffelite.backends import cpu
+from caffelite.backends.cpu import Arena, Parameters, Plan, Program, Tensor, Window, target
+from caffelite.backends.cpu.kernels import winograd, winograd_gradient
 from caffelite.blob import Blob
-from caffelite.cpu import Arena, Parameters, Plan, Program, Tensor, Window, target
-from caffelite.cpu.kernels import winograd, winograd_gradient
 
 
 @pytest.fixture(autouse=True, params=[1, 5])

@@ -3,8 +3,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from kernel_support import assert_close, convolution_reference, normal, run, seeded, tap_slices
 
-from caffelite import cpu
-from caffelite.cpu import Window
+from caffelite.backends import cpu
+from caffelite.backends.cpu import Window
 
 
 def pairs(low, high):

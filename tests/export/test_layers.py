@@ -7,8 +7,8 @@ import pytest
 from gradient_check import layer
 
 import caffelite
-from caffelite.export.model import CONVERTERS
 from caffelite.formats.prototxt import parse_net
+from caffelite.onnx.model import CONVERTERS
 
 IMAGE = (4, 7, 6)
 STEPS = {"x": (3, 5), "cont": (3,)}

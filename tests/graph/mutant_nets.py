@@ -16,7 +16,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 import caffe
-from caffelite import host
+from caffelite.support import host
 
 WINDOW = "kernel_size: 3 stride: 2 pad: 1"
 LAYERS = [

@@ -5,7 +5,7 @@ import pytest
 from gradient_check import build, layer
 
 import caffelite
-from caffelite.cpu import target
+from caffelite.backends.cpu import target
 
 ONES = np.ones((4, 5, 50, 50))
 

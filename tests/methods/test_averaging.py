@@ -3,7 +3,7 @@ import pytest
 from net_support import Squash, assert_close, build, dense, layer, noise, python, source
 
 import caffe
-from caffelite.methods.averaging import average_thinned
+from caffelite.methods.dropout.averaging import average_thinned
 
 
 @pytest.mark.parametrize("top", ["a", "thin"])

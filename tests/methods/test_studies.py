@@ -8,11 +8,11 @@ import caffelite
 from caffelite.cli import main
 from caffelite.data.writer import write_images
 from caffelite.errors import CaffeError
-from caffelite.methods.dropout_study import VARIANTS, variant_of
+from caffelite.methods.dropout.study import VARIANTS, variant_of
 from caffelite.methods.experiment import Experiment, Runs
 from caffelite.methods.feeding import score, shuffled_rows
 from caffelite.methods.surgery import weighted_layers
-from caffelite.methods.transfer_study import only_classes
+from caffelite.methods.transfer.study import only_classes
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 pytest.importorskip("matplotlib")

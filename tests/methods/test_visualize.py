@@ -10,8 +10,8 @@ import caffelite
 from caffelite import NetSpec
 from caffelite import layers as L
 from caffelite.cli import main
-from caffelite.methods import mosaics
-from caffelite.methods.receptive_field import receptive_box, receptive_fields
+from caffelite.methods.visualize import mosaics
+from caffelite.methods.visualize.receptive_field import receptive_box, receptive_fields
 
 POSITIVE = {"num_output": 2, "weight_filler": {"type": "uniform", "min": 0.1}}
 ODD_NAME = "=<b>conv</b>"

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from solver_cases import weights_of
 
+from caffelite.backends.cpu import target
 from caffelite.cli import main
-from caffelite.cpu import target
-from caffelite.launch import launch
 from caffelite.solvers.mpi.gradients import worth_factoring
+from caffelite.support.launch import launch
 
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
 RANKS = int(os.environ.get("CAFFELITE_TEST_RANKS", "2"))

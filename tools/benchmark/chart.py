@@ -8,7 +8,7 @@ import argparse
 import re
 from pathlib import Path
 
-from caffelite.figure_style import COLOURS, INK, figure
+from caffelite.reports.style import COLOURS, INK, figure
 
 
 def read_ratios(text):

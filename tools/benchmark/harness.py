@@ -19,7 +19,7 @@ from typing import NamedTuple
 from worker import REPLY
 
 import caffelite
-from caffelite.log import set_level
+from caffelite.support.log import set_level
 
 HERE = Path(__file__).resolve().parent
 OURS = "caffelite"

@@ -13,14 +13,14 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+from caffelite.backends.cpu import Plan, Tensor, target, where
 from caffelite.blob import Array, aligned_zeros
-from caffelite.cpu import Plan, Tensor, target, where
-from caffelite.graph.trace import Sink
-from caffelite.graph.wiring import Parameter, Site
+from caffelite.execution.trace import GradientUse
+from caffelite.graph.wiring import LayerInstance, Parameter
 from caffelite.layers.inner_product import InnerProduct
-from caffelite.layers.planned import Node
+from caffelite.layers.planned import LayerTensors
 from caffelite.solvers.mpi.world import World
-from caffelite.solvers.update import Route, Slot, Updater
+from caffelite.solvers.update import ParameterState, UpdatePath, Updater
 
 BUCKET_FLOATS = 2**20
 FLOPS_PER_BYTE = 200  # what a machine computes while its link moves a byte: 250 GFLOP/s on 10 Gbit/s
@@ -42,17 +42,17 @@ def worth_factoring(rows: int, inputs: int, outputs: int, ranks: int) -> bool:
     return 0 < cost < summing_bytes(inputs * outputs, ranks)
 
 
-def _is_wide(slot: Slot, passes: int, ranks: int) -> bool:
-    site = slot.parameter.users[0]
-    layer = site.layer
+def _is_wide(slot: ParameterState, passes: int, ranks: int) -> bool:
+    instance = slot.parameter.users[0]
+    layer = instance.layer
     if not isinstance(layer, InnerProduct) or slot.blob is not layer.blobs[0]:
         return False
-    return worth_factoring(passes * math.prod(site.first_shapes[0][:-1]), layer.inputs, layer.outputs, ranks)
+    return worth_factoring(passes * math.prod(instance.first_shapes[0][:-1]), layer.inputs, layer.outputs, ranks)
 
 
-def _in_buckets(slots: list[Slot]) -> list[list[Slot]]:
+def _in_buckets(slots: list[ParameterState]) -> list[list[ParameterState]]:
     """In the order of the backward pass."""
-    buckets: list[list[Slot]] = []
+    buckets: list[list[ParameterState]] = []
     filled = BUCKET_FLOATS
     for slot in sorted(slots, key=lambda slot: -slot.parameter.users[0].index):
         if filled >= BUCKET_FLOATS:
@@ -68,7 +68,7 @@ class _Place(NamedTuple):
     full_buckets: int  # once this gradient is written
 
 
-class SharedRoute(Route):
+class SharedUpdatePath(UpdatePath):
     """The route of one rank among several. Its passes must all be announced by `next_pass`."""
 
     def __init__(self, world: World, updater: Updater, may_fuse: bool) -> None:
@@ -82,12 +82,12 @@ class SharedRoute(Route):
             self._add_bucket(members)
         tensors = {slot: Tensor.over(self._places[slot.parameter].memory, (slot.blob.count,)) for slot in staged}
         super().__init__(updater, may_fuse, tensors)
-        self._uneven = _UnevenSink(self)
+        self._uneven = _UnevenBatches(self)
         self._adds = Tensor.of(0.0)  # whether this pass adds to the buckets, or is the first
         self._pass = 0
         self._requests: list[Any] = []
 
-    def _add_bucket(self, members: list[Slot]) -> None:
+    def _add_bucket(self, members: list[ParameterState]) -> None:
         sizes = [target.round_up(slot.blob.count, target.LINE) for slot in members]
         bucket, start = aligned_zeros(sum(sizes)), 0
         for slot, size in zip(members, sizes):
@@ -96,7 +96,7 @@ class SharedRoute(Route):
             start += size
         self.buckets.append(bucket)
 
-    def next_pass(self, index: int) -> Sink:
+    def next_pass(self, index: int) -> GradientUse:
         self._pass = index
         self._adds.array()[()] = index > 0
         if not self.factored:
@@ -109,8 +109,8 @@ class SharedRoute(Route):
         plan: Plan,
         parameter: Parameter,
         gradient: Tensor,
-        site: Site,
-        node: Node,
+        instance: LayerInstance,
+        tensors: LayerTensors,
         diffs: list[Tensor],
         even: bool = True,
     ) -> None:
@@ -118,14 +118,14 @@ class SharedRoute(Route):
             self._stage(plan, self._places[parameter], gradient)
             return
         if parameter in self.factored:
-            layer = site.layer
+            layer = instance.layer
             assert isinstance(layer, InnerProduct)
-            if even and worth_factoring(node.saved.shape[0], layer.inputs, layer.outputs, self.world.count):
-                gradient = self._multiply_out(plan, layer, node.saved, diffs[0])
+            if even and worth_factoring(tensors.saved.shape[0], layer.inputs, layer.outputs, self.world.count):
+                gradient = self._multiply_out(plan, layer, tensors.saved, diffs[0])
             else:
                 share, gradient = self._share_of(plan, gradient), Tensor.empty(gradient.shape)
                 plan.host(self.world.comm.Allreduce, [share], [gradient])
-        super().record(plan, parameter, gradient, site, node, diffs)
+        super().record(plan, parameter, gradient, instance, tensors, diffs)
 
     def _share_of(self, plan: Plan, tensor: Tensor) -> Tensor:
         return plan.compute(tensor * (1 / self.world.count), range(tensor.ndim))
@@ -162,13 +162,19 @@ class SharedRoute(Route):
         self._requests = []
 
 
-class _UnevenSink:
+class _UnevenBatches:
     """For a pass in which the ranks' batches differ in size, as regions of interest do, and cannot be stacked."""
 
-    def __init__(self, route: SharedRoute) -> None:
+    def __init__(self, route: SharedUpdatePath) -> None:
         self.route = route
 
     def record(
-        self, plan: Plan, parameter: Parameter, gradient: Tensor, site: Site, node: Node, diffs: list[Tensor]
+        self,
+        plan: Plan,
+        parameter: Parameter,
+        gradient: Tensor,
+        instance: LayerInstance,
+        tensors: LayerTensors,
+        diffs: list[Tensor],
     ) -> None:
-        self.route.record(plan, parameter, gradient, site, node, diffs, even=False)
+        self.route.record(plan, parameter, gradient, instance, tensors, diffs, even=False)

@@ -8,33 +8,33 @@ from types import TracebackType
 import numpy as np
 
 from caffelite.blob import Array, Blob
-from caffelite.layers.data import StreamLayer
 from caffelite.layers.planned import PlannedLayer
 from caffelite.layers.python import Python
 from caffelite.layers.recurrent import LSTM, RNN
+from caffelite.layers.sources.files import StreamLayer
 from caffelite.net import Net
-from caffelite.seeds import new_seed, set_random_seed
-from caffelite.solvers.mpi.gradients import SharedRoute
+from caffelite.solvers.mpi.gradients import SharedUpdatePath
 from caffelite.solvers.mpi.world import join_world
 from caffelite.solvers.resume import LayerStates, layer_states
 from caffelite.solvers.scores import Tally
 from caffelite.solvers.signals import Requests
-from caffelite.solvers.team import Team, Value
-from caffelite.solvers.update import Route, Updater
+from caffelite.solvers.team import ProcessGroup, Value
+from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.support.seeds import new_seed, set_random_seed
 
 EFFECT_BITS = {"stop": 2, "snapshot": 4, "interrupt": 8}  # in the answer to a roll call, above the wish
 
 
 def _streams(net: Net) -> list[StreamLayer]:
-    return [site.layer for site in net._wiring.sites if isinstance(site.layer, StreamLayer)]
+    return [instance.layer for instance in net._wiring.instances if isinstance(instance.layer, StreamLayer)]
 
 
 def _can_split_test(net: Net) -> bool:
     """Python layers choose their own records, and recurrent ones carry state from each batch to the next."""
-    return not any(isinstance(site.layer, (Python, LSTM, RNN)) for site in net._wiring.sites)
+    return not any(isinstance(instance.layer, (Python, LSTM, RNN)) for instance in net._wiring.instances)
 
 
-class Ranks(Team):
+class Ranks(ProcessGroup):
     def __init__(self) -> None:
         self.world = join_world()
         self.rank, self.count = self.world.rank, self.world.count
@@ -49,14 +49,14 @@ class Ranks(Team):
 
     def divide(self, net: Net, test_nets: list[Net]) -> None:
         for each in (net, *test_nets):
-            for site in each._wiring.sites:
-                if each is net or not isinstance(site.layer, StreamLayer):
-                    site.layer.set_rank(self.rank, self.count)
-        layers = [site.layer for site in net._wiring.sites if isinstance(site.layer, PlannedLayer)]
+            for instance in each._wiring.instances:
+                if each is net or not isinstance(instance.layer, StreamLayer):
+                    instance.layer.set_rank(self.rank, self.count)
+        layers = [instance.layer for instance in net._wiring.instances if isinstance(instance.layer, PlannedLayer)]
         self._statistics = [blob for layer in layers if not (layer.learns or layer.repeatable) for blob in layer.blobs]
 
-    def route(self, updater: Updater, may_fuse: bool) -> Route:
-        return SharedRoute(self.world, updater, may_fuse)
+    def route(self, updater: Updater, may_fuse: bool) -> UpdatePath:
+        return SharedUpdatePath(self.world, updater, may_fuse)
 
     def agree(self, wish: bool = True) -> bool:
         heard = {self.requests.heard.pop() for _ in range(len(self.requests.heard))}

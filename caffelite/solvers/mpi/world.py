@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.backends.cpu import target
 from caffelite.blob import Array
-from caffelite.cpu import target
 from caffelite.errors import CaffeError, import_extra, require
-from caffelite.host import allowed_cores
-from caffelite.launch import launch
-from caffelite.log import log
+from caffelite.support.host import allowed_cores
+from caffelite.support.launch import launch
+from caffelite.support.log import log
 
 PRESENT, LEAVING = 0, 1
 LAST_WORDS_SECONDS = 0.2  # for the launcher to pass on the error message, which an abort would overtake

@@ -1,0 +1,185 @@
+"""Depthwise 3x3 convolution at stride 1 or 2, and its weight gradient, channels-last.
+
+For a few channels at a time, a kernel slides along a row with the nine weights, or their nine sums, in registers, and
+loads each input once. Other depthwise shapes take the general path in `windows`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, loop, select
+from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
+from caffelite.backends.cpu.kernels.image import Image
+from caffelite.backends.cpu.kernels.transposition import add_transposed
+from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
+from caffelite.backends.cpu.target import LANES, LINE, ceil_div, even_size, staggered, task_count
+from caffelite.blob import Shape
+from caffelite.ir.plan import Plan
+from caffelite.ir.tensor import Tensor, channels_last
+from caffelite.ir.window import Window
+
+BLOCK_PIXELS = 16
+BLOCK_CHANNELS = 128
+
+
+def can_slide(window: Window) -> bool:
+    return (window.kernel, window.dilation) == ((3, 3), (1, 1)) and window.stride in ((1, 1), (2, 2))
+
+
+class Slide(NamedTuple):
+    x: Image
+    height: Int  # of the output
+    width: Int
+    channels: Int
+    block_pixels: Int
+    units: Int  # of a block of pixels in one row
+    tasks: Int
+
+    @staticmethod
+    def of(x: Tensor, window: Window, shape: Shape) -> Slide:
+        images, channels, height, width = shape
+        block_pixels = even_size(width, BLOCK_PIXELS)
+        units = images * height * ceil_div(width, block_pixels)
+        tasks = min(units, task_count(images * height * width * ceil_div(channels, LANES) * 10, 2))
+        return Slide(Image.of(x, window.pad), height, width, channels, block_pixels, units, tasks)
+
+
+def _blocks(
+    job: Slide, task: Value, stride: int, work: Callable[[Value, Value, Callable[..., list[Value]]], None]
+) -> None:
+    """Call `work(first pixel, pixels, column)`, where `column(i, channel)` loads three inputs, one below another."""
+    x, blocks = job.x, (job.width + job.block_pixels - 1) // job.block_pixels
+    addresses = dsl.local_array(3 * (2 * BLOCK_PIXELS + 2), dsl.I64)
+    for unit in loop(*dsl.share(job.units, job.tasks, task)):
+        line, block = divmod(unit, blocks)
+        (image, y), first = divmod(line, job.height), block * job.block_pixels
+        pixels = dsl.least(job.width - first, job.block_pixels)
+        for i in loop((pixels - 1) * stride + 3):
+            for tap in range(3):
+                addresses[3 * i + tap] = x.pixel(image, y * stride + tap, first * stride + i).address
+        below = select(y * stride + 3 + stride - x.pad_y <= x.height, x.row_pitch * stride, 0)
+
+        def column(i: Value | int, channel: Value, width: int = LINE, below: Value = below) -> list[Value]:
+            starts = [addresses[3 * i + tap].pointer() + channel for tap in range(3)]
+            for start in starts[-stride:]:
+                (start + below).prefetch()
+            return [start.load(width) for start in starts]
+
+        work(line * job.width + first, pixels, column)
+
+
+def _dot(values: list[Value], weights: list[Value], total: Value | None = None) -> Value:
+    for value, weight in zip(values, weights):
+        total = value * weight if total is None else dsl.fma(value, weight, total)
+    assert total is not None
+    return total
+
+
+class Forward(NamedTuple):
+    slide: Slide
+    weights: Floats
+    row_step: Int
+    column_step: Int
+    epilogue: Epilogue
+
+
+@kernel(Forward)
+def slide_weights(job: Forward, task: Value, scratch: Pointer, stride: int) -> None:
+    pitch = staggered(BLOCK_CHANNELS)
+
+    def work(first: Value, pixels: Value, column: Callable[..., list[Value]]) -> None:
+        for start, channels in dsl.spans(job.slide.channels, BLOCK_CHANNELS):
+            job.epilogue.prefetch(first, pixels, start, channels)
+            for channel in loop(start, start + channels, LINE):
+                taps = job.weights + channel
+                left, middle, right = (
+                    [(taps + i * job.row_step + j * job.column_step).load(LINE) for i in range(3)] for j in range(3)
+                )
+                due = Variable(_dot(column(0, channel), left))
+                if stride == 1:
+                    second = column(1, channel)
+                    due.value, begun = _dot(second, middle, due.value), Variable(_dot(second, left))
+                for pixel in loop(pixels):
+                    if stride == 2:
+                        due.value = _dot(column(2 * pixel + 1, channel), middle, due.value)
+                    last = column(pixel * stride + 2, channel)
+                    (scratch + pixel * pitch + (channel - start)).store(_dot(last, right, due.value))
+                    if stride == 1:
+                        due.value = _dot(last, middle, begun.value)
+                    (begun if stride == 1 else due).value = _dot(last, left)
+            job.epilogue.deliver(Block(first, pixels, start, channels, task, scratch, pitch))
+
+    _blocks(job.slide, task, stride, work)
+
+
+def convolve(plan: Plan, x: Tensor, taps: Tensor, window: Window, shape: Shape) -> Tensor:
+    """`taps` is a view [3, 3, channels] that is contiguous along the channels."""
+    result = Tensor.empty(shape, channels_last(4))
+
+    def lower(fused: FusedPointwise) -> list[Call]:
+        slide = Slide.of(x, window, shape)
+        job = Forward(slide, taps, taps.strides[0], taps.strides[1], fused.epilogue(slide.tasks))
+        return [
+            Call(slide_weights.address(window.stride[0]), job, slide.tasks, BLOCK_PIXELS * staggered(BLOCK_CHANNELS))
+        ]
+
+    plan.native(lower, [x, taps], [result], (1,))
+    return result
+
+
+class Gradient(NamedTuple):
+    slide: Slide
+    dy: Floats
+    dy_pitch: Int
+    partials: Floats  # [task][tap][pitch]
+    pitch: Int
+
+
+@kernel(Gradient)
+def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> None:
+    partials = job.partials + task * 9 * job.pitch
+    for offset in loop(0, 9 * job.pitch, LANES):
+        (partials + offset).store(dsl.zeros())
+
+    def work(first: Value, pixels: Value, column: Callable[..., list[Value]]) -> None:
+        for channel in loop(0, job.slide.channels, LANES):
+            cells = [[partials + (3 * i + j) * job.pitch + channel for i in range(3)] for j in range(3)]
+            sums = [[Variable(cell.load()) for cell in line] for line in cells]
+            earlier = [Variable(dsl.zeros()) for _ in range(3 - stride)]  # gradients whose windows reach this far
+
+            def add(i: Value, gradients: dict[int, Value]) -> None:
+                values = column(i, channel, LANES)  # noqa: B023
+                for tap, gradient in gradients.items():
+                    for value, total in zip(values, sums[tap]):  # noqa: B023
+                        total.value = dsl.fma(value, gradient, total.value)
+
+            for pixel in loop(pixels):
+                address = job.dy + (first + pixel) * job.dy_pitch + channel
+                (address + job.slide.block_pixels * job.dy_pitch).prefetch()
+                gradient = address.load()
+                add(pixel * stride, {0: gradient, **{stride + i: each.value for i, each in enumerate(earlier)}})
+                if stride == 2:
+                    add(pixel * stride + 1, {1: gradient})
+                earlier[-1].value, earlier[0].value = earlier[0].value, gradient
+            add(pixels * stride, {stride + i: each.value for i, each in enumerate(earlier)})
+            if stride == 1:
+                add(pixels + 1, {2: earlier[0].value})
+            for line, totals in zip(cells, sums):
+                for cell, total in zip(line, totals):
+                    cell.store(total.value)
+
+    _blocks(job.slide, task, stride, work)
+
+
+def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window) -> Tensor:
+    slide = Slide.of(x, window, dy.shape)
+    partials = Tensor.empty((slide.tasks, 9, staggered(slide.channels)))
+    job = Gradient(slide, dy, dy.stride_over((0, 2, 3)), partials, partials.shape[2])
+    plan.native(lambda fused: [Call(slide_sums.address(window.stride[0]), job, slide.tasks)], [x, dy], [partials])
+    by_channel = partials.narrow(2, 0, slide.channels).transpose(0, 2, 1)
+    return add_transposed(plan, by_channel, Tensor.empty((slide.channels, 1, 3, 3)))

@@ -1,0 +1,41 @@
+"""How a kernel hands each block of its result, still in cache, to the pointwise work that was fused into it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Value, loop
+from caffelite.backends.cpu.target import LINE
+
+
+class Block(NamedTuple):
+    """A rectangle of the matrix. `slot` names the partial sums that it adds to, which no concurrent block shares."""
+
+    row: Int
+    rows: Int
+    column: Int
+    columns: Int
+    slot: Int
+    source: Floats
+    source_pitch: Int
+
+
+class Epilogue(NamedTuple):
+    """How a kernel hands over its blocks. `streams` lists the address and row pitch of what they will touch."""
+
+    function: Int
+    arguments: Ints
+    stream_count: Int
+    streams: Ints
+
+    def deliver(self, block: Block) -> None:
+        dsl.call(self.function, self.arguments, dsl.write_record(block))
+
+    def prefetch(self, row: Value, rows: Any, column: Value, columns: Any) -> None:
+        for stream in loop(self.stream_count):
+            pitch = self.streams[2 * stream + 1]
+            corner = self.streams[2 * stream].pointer() + row * pitch + column
+            for offset in range(0, columns, LINE) if isinstance(columns, int) else loop(0, columns, LINE):
+                for line in range(rows) if isinstance(rows, int) else loop(rows):
+                    (corner + line * pitch + offset).prefetch()

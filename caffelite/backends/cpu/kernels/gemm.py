@@ -1,0 +1,204 @@
+"""Dense products whose right operand is packed beforehand: cuts them into tasks and cache blocks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from caffelite.backends.cpu import target
+from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, least, select, spans
+from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernels.epilogue import Epilogue
+from caffelite.backends.cpu.kernels.matrices import Matrices
+from caffelite.backends.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tiles, Upcoming, multiply_tiles, pack_panels
+from caffelite.backends.cpu.schedule.balance import balanced
+from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
+from caffelite.backends.cpu.target import (
+    LANES,
+    LEVEL2,
+    LINE,
+    PANEL,
+    TILE_ROWS,
+    ceil_div,
+    even_size,
+    round_up,
+    staggered,
+    task_count,
+)
+from caffelite.blob import Shape
+from caffelite.ir.plan import Plan
+from caffelite.ir.tensor import Tensor
+
+PANELS_IN_CACHE = LEVEL2 // 4  # floats; as much again is being fetched
+LEAST_COLUMNS = 128  # that share one read of the left operand
+LEAST_ROWS = 48  # that share one read of the panels
+MOST_KEPT_ROWS = 264  # whose sums wait in scratch memory for the next block of depth
+
+
+class Blocking(NamedTuple):
+    """A task computes one block of columns for one part of the rows, a block of depth at a time."""
+
+    groups: Int
+    rows: Int
+    depth: Int
+    columns: Int
+    row_parts: Int
+    depth_parts: Int  # each gives `rows` rows of the result, to be added later
+    block_columns: Int
+    block_depth: Int
+    c_pitch: Int
+
+    @property
+    def tasks(self) -> int:
+        return self.depth_parts * self.row_parts * self.groups * ceil_div(self.columns, self.block_columns)
+
+    def sums_size(self, kept_rows: int) -> int:
+        return (kept_rows + TILE_ROWS) * self.c_pitch + DELIVERED_FLOATS
+
+    def task(self, index: Value) -> Task:
+        rest, column_block = divmod(index, (self.columns + self.block_columns - 1) // self.block_columns)
+        rest, group = divmod(rest, self.groups)
+        depth_part, row_part = divmod(rest, self.row_parts)
+        (row, row_end), column = dsl.share(self.rows, self.row_parts, row_part), column_block * self.block_columns
+        columns = least(self.columns - column, self.block_columns)
+        depths = dsl.share(self.depth, self.depth_parts, depth_part)
+        return Task(self, group, row_part, depth_part, row, row_end - row, column, columns, *depths)
+
+
+class Task(NamedTuple):
+    blocking: Blocking
+    group: Value
+    row_part: Value
+    depth_part: Value
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
+    first_k: Value
+    end_k: Value
+
+    def tiles(self, k: Value, depth: Value, sums: Pointer, epilogue: Epilogue, **operands: Any) -> Pointer:
+        """The arguments of `multiply_tiles` for one block of depth. The last block delivers."""
+        is_last, blocking = (k + depth).equals(self.end_k), self.blocking
+        function, streams = (select(is_last, field, 0) for field in (epilogue.function, epilogue.stream_count))
+        record = Tiles(
+            rows=self.rows,
+            depth=depth,
+            columns=self.columns,
+            c=sums,
+            c_pitch=blocking.c_pitch,
+            accumulate=k - self.first_k,
+            epilogue=epilogue._replace(function=function, stream_count=streams),
+            row=self.depth_part * blocking.rows + self.row,
+            column=self.group * blocking.columns + self.column,
+            slot=self.row_part,
+            **operands,
+        )
+        return dsl.write_record(record)
+
+
+class Product(NamedTuple):
+    a: Floats
+    a_group: Int
+    row_offsets: Ints
+    depth_offsets: Ints
+    panels: Floats
+    panels_group: Int
+    blocking: Blocking
+    fetches_left: Int
+    multiply: Int
+    epilogue: Epilogue
+
+
+@kernel(Product)
+def multiply_blocks(job: Product, index: Value, scratch: Pointer) -> None:
+    blocking, task = job.blocking, job.blocking.task(index)
+    next_column = select(task.column + task.columns < blocking.columns, blocking.block_columns, -task.column)
+    end = job.panels + blocking.groups * job.panels_group
+    for k, depth in spans(task.end_k, blocking.block_depth, task.first_k):
+        next_task = next_column * blocking.depth - (k - task.first_k) * PANEL
+        tiles = task.tiles(
+            k,
+            depth,
+            scratch,
+            job.epilogue,
+            a=job.a + task.group * job.a_group,
+            row_offsets=job.row_offsets + task.row,
+            depth_offsets=job.depth_offsets + k,
+            b=job.panels + task.group * job.panels_group + task.column * blocking.depth,
+            b_depth=blocking.depth,
+            b_start=k,
+            upcoming=Upcoming(
+                select((k + depth).equals(task.end_k), next_task, depth * PANEL), end, left=job.fetches_left
+            ),
+        )
+        dsl.call(job.multiply, tiles)
+
+
+def product_cycles(groups: int, rows: int, depth: int, columns: int) -> float:
+    return groups * rows * (depth + 8) * max(ceil_div(columns, LANES), 1.7) / 2
+
+
+def packed(plan: Plan, b: Matrices) -> Tensor:
+    groups, depth, columns = b.shape
+
+    def build(plan: Plan) -> Tensor:
+        panels = Tensor.empty((groups, depth * round_up(columns, LANES)))
+
+        def lower(fused: FusedPointwise) -> list[Call]:
+            parts, source = ceil_div(task_count(panels.size), groups), b.source()
+            column_parts = 1 if source.column_stride == 1 else min(parts, ceil_div(columns, PANEL))
+            depth_parts = ceil_div(parts, column_parts)
+            job = Packing(
+                source, depth, columns, panels, depth, b.view.strides[0], panels.strides[0], column_parts, depth_parts
+            )
+            return [Call(pack_panels.address(PANEL), job, groups * column_parts * depth_parts)]
+
+        plan.native(lower, [b.view], [panels])
+        return panels
+
+    return plan.derived(("panels", b.split), [b.view], build)
+
+
+def depth_parts(cycles: float, independent_tasks: int, depth: int) -> int:
+    """Into how many parts to cut a long sum whose result is too small to occupy the threads."""
+    wanted = min(task_count(cycles), 2 * target.threads)
+    return max(1, min(ceil_div(wanted, independent_tasks), depth // 128))
+
+
+def multiply(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
+    """`result` = a b, with the groups side by side along the result's column `axes`, and `parts` one below another."""
+    (groups, rows, depth), columns, panels = a.shape, b.shape[2], packed(plan, b)
+
+    def lower(fused: FusedPointwise) -> list[Call]:
+        part_depth = ceil_div(depth, parts)
+        tasks = task_count(product_cycles(groups, rows, depth, columns))
+        wanted = ceil_div(tasks, groups * parts)
+        width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
+        most_row_parts = max(1, rows // LEAST_ROWS)
+        if most_row_parts * ceil_div(columns, width) < wanted:
+            width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
+        block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
+        row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
+        if block_depth < part_depth:
+            row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
+        cut = (row_parts, ceil_div(columns, width))
+        row_parts, column_parts = balanced(cut, (rows, columns), groups * parts, min(tasks, target.threads))
+        width = round_up(ceil_div(columns, column_parts), PANEL)
+        kept_rows = ceil_div(rows, row_parts) if block_depth < part_depth else 0
+        blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
+        left = a.view, a.view.strides[0], a.row_offsets(), a.column_offsets()
+        fetches_left = int(a.view.stride_over([a.view.ndim - 1]) == 1 and a.view.shape[-1] >= LINE)  # in whole lines
+        job = Product(
+            *left,
+            panels,
+            panels.strides[0],
+            blocking,
+            fetches_left,
+            multiply_tiles.address(False),
+            fused.epilogue(row_parts),
+        )
+        return [Call(multiply_blocks.address(), job, blocking.tasks, blocking.sums_size(kept_rows))]
+
+    plan.native(lower, [a.view, panels], [result], axes)

@@ -1,0 +1,271 @@
+"""Winograd convolution, for square kernels at stride 1, channels-last.
+
+A task takes a block of tiles through all three stages in its own scratch memory: transform the inputs to
+[point][tile][channel], multiply by the weights [group][point][panels] once for each point, and transform back.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from caffelite.backends.cpu import target
+from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, least, loop, select, spans
+from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
+from caffelite.backends.cpu.kernels.gemm import PANELS_IN_CACHE, product_cycles
+from caffelite.backends.cpu.kernels.image import Image
+from caffelite.backends.cpu.kernels.matrices import offsets
+from caffelite.backends.cpu.kernels.tiles import NO_EPILOGUE, Tiles, Upcoming, multiply_tiles, packed_at
+from caffelite.backends.cpu.kernels.toom_cook import Scheme, transform, transforms
+from caffelite.backends.cpu.schedule.balance import balanced
+from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
+from caffelite.backends.cpu.target import (
+    LANES,
+    LEVEL2,
+    LINE,
+    PANEL,
+    TILE_ROWS,
+    ceil_div,
+    even_size,
+    round_up,
+    staggered,
+    task_count,
+)
+from caffelite.blob import Shape
+from caffelite.ir.plan import Plan
+from caffelite.ir.tensor import Tensor, channels_last
+
+SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
+
+
+class Grid(NamedTuple):
+    down: Int
+    across: Int
+    tiles: Int
+
+    @staticmethod
+    def of(shape: Shape, scheme: Scheme) -> Grid:
+        down, across = (ceil_div(size, scheme.outputs) for size in shape[2:])
+        return Grid(down, across, shape[0] * down * across)
+
+    def corner(self, tile: Value, scheme: Scheme) -> tuple[Value, Value, Value]:
+        line, x = divmod(tile, self.across)
+        image, y = divmod(line, self.down)
+        return image, y * scheme.outputs, x * scheme.outputs
+
+
+def transform_tile(
+    image: Image,
+    corner: tuple[Value, Value, Value],
+    matrix: Any,
+    channels: tuple[Value, Value],
+    cell: Any,
+    point_pitch: Value,
+) -> None:
+    """Transform a range of channels of one tile. `cell(channel)` is where the first point's vector goes."""
+    (side, size), (index, top, left), (first, count) = matrix.shape, corner, channels
+    pixels = dsl.local_array(size * size, dsl.I64)
+    for i in loop(size):
+        for j in range(size):
+            pixels[i * size + j] = (image.pixel(index, top + i, left + j) + first).address
+    for channel in loop(0, count, LANES):
+        base = cell(channel)
+        transform(
+            matrix,
+            lambda i, j: (pixels[j + i * size].pointer() + channel).load(),  # noqa: B023
+            lambda i, j, vector: (base + (i * side + j) * point_pitch).store(vector),  # noqa: B023
+        )
+
+
+class WeightTransform(NamedTuple):
+    weights: Floats
+    strides: Ints  # group, output, channel, row, column
+    outputs: Int
+    channels: Int
+    target: Floats
+    point_pitch: Int
+    units: Int
+    tasks: Int
+
+
+@kernel(WeightTransform)
+def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, scheme: Scheme) -> None:
+    group_step, output_step, channel_step, row_step, column_step = (job.strides[axis] for axis in range(5))
+    panels, chunks = (job.outputs + (PANEL - 1)) // PANEL, (job.channels + (LINE - 1)) // LINE
+    for unit in loop(*dsl.share(job.units, job.tasks, task)):
+        rest, chunk = divmod(unit, chunks)
+        group, panel = divmod(rest, panels)
+        points = job.target + group * scheme.area * job.point_pitch
+        for channel in loop(chunk * LINE, least(job.channels, (chunk + 1) * LINE)):
+            for output in loop(panel * PANEL, least(job.outputs, (panel + 1) * PANEL), LANES):
+                lanes = [least(output + lane, job.outputs - 1) * output_step for lane in range(LANES)]
+                taps = job.weights + group * group_step + channel * channel_step
+                cell = packed_at(points, job.channels, job.outputs, channel, output)
+                transform(
+                    transforms(scheme).weights,
+                    lambda i, j: (taps + i * row_step + j * column_step).gather(lanes),  # noqa: B023
+                    lambda i, j, vector: (cell + (i * scheme.side + j) * job.point_pitch).store(vector),  # noqa: B023
+                )
+
+
+def _transformed_weights(plan: Plan, weights: Tensor, scheme: Scheme) -> Tensor:
+    groups, outputs, channels = weights.shape[:3]
+    result = Tensor.empty((groups, scheme.area, staggered(channels * round_up(outputs, LANES))))
+
+    def lower(fused: FusedPointwise) -> list[Call]:
+        units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, LINE)
+        tasks = min(units, task_count(result.size))
+        job = WeightTransform(weights, list(weights.strides), outputs, channels, result, result.shape[2], units, tasks)
+        return [Call(transform_weights.address(scheme), job, tasks)]
+
+    plan.native(lower, [weights], [result])
+    return result
+
+
+class ScratchArea(NamedTuple):
+    """An area of scratch memory, [point][row][pitch]."""
+
+    start: Int
+    point_pitch: Int
+    pitch: Int
+
+    @staticmethod
+    def of(start: int, rows: int, columns: int) -> ScratchArea:
+        return ScratchArea(start, staggered(rows * staggered(columns)), staggered(columns))
+
+    def end(self, scheme: Scheme) -> int:
+        return self.start + scheme.area * self.point_pitch
+
+
+class Convolution(NamedTuple):
+    x: Image
+    grid: Grid
+    height: Int
+    width: Int
+    weights: Floats
+    point_pitch: Int
+    groups: Int
+    channels: Int
+    outputs: Int
+    tile_parts: Int
+    output_parts: Int
+    block_tiles: Int
+    block_outputs: Int
+    inputs: ScratchArea
+    sums: ScratchArea
+    pixels_start: Int
+    tile_offsets: Ints
+    counting: Ints
+    multiply: Int
+    epilogue: Epilogue
+
+
+@kernel(Convolution)
+def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Scheme) -> None:
+    rest, output_part = divmod(task, job.output_parts)
+    tile_part, group = divmod(rest, job.groups)
+    start, end = dsl.share(job.grid.tiles, job.tile_parts, tile_part)
+    first_output, end_output = (
+        p * PANEL for p in dsl.share((job.outputs + (PANEL - 1)) // PANEL, job.output_parts, output_part)
+    )
+    inputs, sums, pixels = scratch + job.inputs.start, scratch + job.sums.start, scratch + job.pixels_start
+    weights, side = job.weights + group * scheme.area * job.point_pitch, scheme.outputs
+
+    weights_end, end_output = weights + scheme.area * job.point_pitch, least(end_output, job.outputs)
+
+    def finish(tile: Value, source: Pointer, column: Value, columns: Value) -> None:
+        image, top, left = job.grid.corner(tile, scheme)
+        corner = (image * job.height + top) * job.width + left
+        height, width = least(job.height - top, side), least(job.width - left, side)
+        for output in loop(0, columns, LANES):
+            with dsl.when((output % LINE).equals(0)):
+                for y in loop(height):
+                    job.epilogue.prefetch(corner + y * job.width + side, side, column + output, 1)
+            transform(
+                transforms(scheme).outputs,
+                lambda i, j: (source + (j + i * scheme.side) * job.sums.point_pitch + output).load(),  # noqa: B023
+                lambda i, j, vector: (pixels + (i * side + j) * job.sums.pitch + output).store(vector),  # noqa: B023
+            )
+        for y in loop(height):
+            row = pixels + y * side * job.sums.pitch
+            job.epilogue.deliver(Block(corner + y * job.width, width, column, columns, tile_part, row, job.sums.pitch))
+
+    for first, tiles in spans(end, job.block_tiles, start):
+        for tile in loop(tiles):
+            corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
+            channels = (group * job.channels, job.channels)
+            transform_tile(job.x, corner, transforms(scheme).inputs, channels, row.__add__, job.inputs.point_pitch)
+        for output, outputs in spans(end_output, job.block_outputs, first_output):
+            next_block = select(output + outputs < end_output, outputs, first_output - output) * job.channels
+            next_block -= (scheme.area - 1) * job.point_pitch
+            for point in loop(scheme.area):
+                product = Tiles(
+                    a=inputs + point * job.inputs.point_pitch,
+                    row_offsets=job.tile_offsets,
+                    rows=tiles,
+                    depth_offsets=job.counting,
+                    depth=job.channels,
+                    b=weights + point * job.point_pitch + output * job.channels,
+                    b_depth=job.channels,
+                    b_start=0,
+                    upcoming=Upcoming(select(point < scheme.area - 1, job.point_pitch, next_block), weights_end),
+                    columns=outputs,
+                    c=sums + point * job.sums.point_pitch,
+                    c_pitch=job.sums.pitch,
+                    accumulate=0,
+                    epilogue=NO_EPILOGUE,
+                    row=0,
+                    column=0,
+                    slot=0,
+                )
+                dsl.call(job.multiply, dsl.write_record(product))
+            for tile in loop(tiles):
+                finish(first + tile, sums + tile * job.sums.pitch, group * job.outputs + output, outputs)
+
+
+def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, scheme: Scheme) -> Tensor:
+    """`weights` is any view of [groups, outputs, channels, r, r], and `shape` is the result's."""
+    groups, outputs, channels = weights.shape[:3]
+    x, result, grid = plan.channels_last(x), Tensor.empty(shape, channels_last(4)), Grid.of(shape, scheme)
+    points = plan.derived(scheme, [weights], lambda plan: _transformed_weights(plan, weights, scheme))
+
+    def lower(fused: FusedPointwise) -> list[Call]:
+        block_outputs = even_size(outputs, min(128, PANELS_IN_CACHE // channels), PANEL)
+        # Weights that come from main memory need more tiles to hide behind than those that stay in cache.
+        least_tiles = 24 if points.size < 8 * LEVEL2 else 54
+        most_tiles = max(least_tiles, min(96, LEVEL2 // 2 // (scheme.area * (channels + block_outputs))))
+        wanted = task_count(product_cycles(groups * scheme.area, grid.tiles, channels, outputs))
+        tile_parts = max(1, min(ceil_div(wanted, groups), grid.tiles // least_tiles))
+        tile_parts, output_parts = balanced((tile_parts, 1), (grid.tiles, outputs), groups, min(wanted, target.threads))
+        block_tiles = even_size(ceil_div(grid.tiles, tile_parts), most_tiles + TILE_ROWS)
+        inputs = ScratchArea.of(0, block_tiles, channels)
+        sums = ScratchArea.of(inputs.end(scheme), block_tiles + 2, block_outputs)
+        job = Convolution(
+            x=Image.of(x, pad),
+            grid=grid,
+            height=shape[2],
+            width=shape[3],
+            weights=points,
+            point_pitch=points.shape[2],
+            groups=groups,
+            channels=channels,
+            outputs=outputs,
+            tile_parts=tile_parts,
+            output_parts=output_parts,
+            block_tiles=block_tiles,
+            block_outputs=block_outputs,
+            inputs=inputs,
+            sums=sums,
+            pixels_start=sums.end(scheme) + TILE_ROWS * sums.pitch,
+            tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
+            counting=offsets((channels,), (1,)),
+            multiply=multiply_tiles.address(False),
+            epilogue=fused.epilogue(tile_parts),
+        )
+        scratch = job.pixels_start + scheme.outputs**2 * sums.pitch
+        return [Call(convolve_tiles.address(scheme), job, tile_parts * groups * output_parts, scratch)]
+
+    plan.native(lower, [x, points], [result], (1,))
+    return result

@@ -1,0 +1,1 @@
+"""Fuses kernel calls, gives them memory, and runs them on all cores."""

@@ -1,0 +1,102 @@
+"""Train a net as a solver file says, from scratch, from trained weights or from a snapshot.
+
+A terminal shows a progress bar, and the log goes to a file beside the snapshots. A pipe gets Caffe's log lines, on
+stderr. Ctrl-C and SIGTERM write a snapshot and stop; resuming gives exactly the weights of an unbroken run.
+Under mpiexec or srun, all processes train one net together, and batch_size counts for each.
+
+Example:
+  caffelite train --solver solver.prototxt
+  caffelite train --solver solver.prototxt --weights pretrained.caffemodel
+  caffelite train --solver solver.prototxt --snapshot latest
+  mpiexec -n 8 caffelite train --solver solver.prototxt
+"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caffelite.cli.glog import logging_to
+from caffelite.cli.net_flags import add_net_flags, comma_list, note_device
+from caffelite.cli.terminal import TrainingDisplay, notices_only, say
+from caffelite.errors import require
+from caffelite.support.launch import launch
+from caffelite.support.log import log
+from caffelite.support.progress import progress_bar
+
+if TYPE_CHECKING:
+    from caffelite.solvers import Solver
+    from caffelite.solvers.settings import Settings
+
+EFFECTS = ("stop", "snapshot", "none")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--solver", required=True, help="the solver prototxt")
+    parser.add_argument(
+        "--weights", type=comma_list, default=[], help="weights to start from, separated by commas; later files win"
+    )
+    parser.add_argument("--snapshot", help='a .solverstate to resume from, or "latest" for the newest complete one')
+    add_net_flags(parser)
+    parser.add_argument("--sigint_effect", choices=EFFECTS, default="stop", help="what Ctrl-C does (default: stop)")
+    parser.add_argument(
+        "--sighup_effect", choices=EFFECTS, default="snapshot", help="what SIGHUP does (default: snapshot)"
+    )
+    for flag in ("--model", "--phase", "--iterations"):  # Caffe's commands all take one set of flags
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    from caffelite.solvers.settings import load_settings
+    from caffelite.solvers.solver import LATEST
+
+    resumes = args.snapshot and args.snapshot != LATEST
+    require(not (resumes and args.weights), "give --snapshot to resume or --weights to fine-tune, but not both")
+    settings = load_settings(args.solver)
+    message = settings.message
+    if resumes or args.weights:
+        message.weights[:] = args.weights
+    if args.stage:
+        message.train_state.stage.extend(args.stage)
+    if args.level is not None:
+        message.train_state.level = args.level
+    return settings
+
+
+def _keep_log(stack: ExitStack, path: Path) -> None:
+    try:
+        stack.enter_context(logging_to(path))
+    except OSError as error:
+        log.warning("No log file is kept, since %s cannot be written: %s", path, error.strerror)
+    else:
+        say(f"Logging to {path}")
+
+
+def train(args: argparse.Namespace) -> Solver:
+    from caffelite.solvers import get_solver
+
+    settings, on_terminal = _settings(args), sys.stderr.isatty() and launch().rank == 0
+    effects = {"SIGINT": args.sigint_effect, "SIGHUP": args.sighup_effect, "SIGTERM": "stop"}
+    with notices_only(), ExitStack() as stack:
+        if on_terminal:
+            _keep_log(stack, Path(f"{settings.snapshot_prefix}.log"))
+        note_device(args)
+        solver = get_solver(settings, observable=False)
+        if args.snapshot:
+            solver.restore(args.snapshot)
+        if on_terminal:
+            TrainingDisplay(solver, stack.enter_context(progress_bar("", solver.param.max_iter, solver.iter)))
+        log.info("Starting Optimization")
+        solver.solve(signals={each: effects[each.name] for each in signal.Signals if each.name in effects})
+    return solver
+
+
+def run(args: argparse.Namespace) -> None:
+    from caffelite.solvers.team import join_group
+
+    with join_group():
+        train(args)

@@ -1,0 +1,50 @@
+"""Write an HTML report with a net's first filters, and each channel's nine top patches beside their reconstructions.
+
+Example:
+  caffelite visualize --model deploy.prototxt --weights net.caffemodel --mean 104,117,123 --layers conv2,conv5 photos/
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from caffelite.cli.flags import add_force
+from caffelite.cli.glog import warnings_only
+from caffelite.cli.image_flags import add_image_flags, preprocessing_from
+from caffelite.cli.net_flags import add_deploy_flags, comma_list, deployed_net, note_device
+from caffelite.support.escaping import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", metavar="IMAGE", nargs="+", type=Path, help="files, or folders to search")
+    add_deploy_flags(parser)
+    parser.add_argument("--output", default="visualization", help="the report's folder (default: %(default)s)")
+    parser.add_argument("--layers", type=comma_list, help="names, separated by commas (default: up to 5 convolutions)")
+    parser.add_argument("--channels", type=int, default=48, help="how many of each layer, or 0 for all (default: 48)")
+    parser.add_argument("--method", choices=["deconvnet", "guided", "gradient"], default="deconvnet")
+    parser.add_argument("--batch_size", type=int, default=16, help="images in one pass (default: 16)")
+    add_force(parser)
+    add_image_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from caffelite.methods.visualize.report import visualize
+
+    note_device(args)
+    images = [image for path in args.images for image in _images_at(path)]
+    options = {name: getattr(args, name) for name in ("layers", "channels", "method", "batch_size", "force")}
+    with warnings_only(args):
+        net = deployed_net(args)
+        print(printable(f"Wrote {visualize(net, images, args.output, preprocessing_from(args), **options)}"))
+
+
+def _images_at(path: Path) -> list[Path]:
+    """A file itself, or the images below a folder, without hidden files and reports' figures."""
+    from caffelite.data.images import ENCODINGS
+    from caffelite.reports.page import MARKER
+
+    if not path.is_dir():
+        return [path]
+    found = (file for file in path.rglob("[!.]*") if file.suffix[1:].lower() in ENCODINGS and file.is_file())
+    return sorted(file for file in found if not (file.parent / MARKER).exists())

@@ -1,0 +1,1 @@
+"""What layers record: tensors, formulas and operations, as plain data that any back end can compile."""

@@ -1,0 +1,78 @@
+"""The functions that pointwise formulas may use besides arithmetic and comparisons."""
+
+from __future__ import annotations
+
+from caffelite.ir.tensor import Buffer, Expr, Formula, Tensor, dense_strides
+
+Operand = Expr | float
+
+NOWHERE = Buffer(0)  # its views stand for their own offsets
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    return Formula("where", condition, if_true, if_false)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    """A NaN in `a` comes through."""
+    return Formula("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    """A NaN in `a` comes through."""
+    return Formula("minimum", a, b)
+
+
+def sign(x: Expr) -> Expr:
+    return where(x > 0, 1, where(x < 0, -1, 0))
+
+
+def sqrt(x: Operand) -> Expr:
+    return Formula("sqrt", x)
+
+
+def exp(x: Operand) -> Expr:
+    return Formula("exp", x)
+
+
+def log(x: Operand) -> Expr:
+    return Formula("log", x)
+
+
+def tanh(x: Operand) -> Expr:
+    return Formula("tanh", x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def power(x: Expr, exponent: float) -> Expr:
+    """Like C's `pow`: a negative `x` takes only whole exponents."""
+    if exponent < 0 and (4 * exponent).is_integer():
+        return 1 / power(x, -exponent)
+    if exponent in (0.25, 0.5, 0.75):
+        root = sqrt(x)
+        return {0.25: sqrt(root), 0.5: root, 0.75: root * sqrt(root)}[exponent]
+    if exponent in (0, 1, 2, 3, 4):
+        square = x * x
+        return (where(x > 0, 1, 1), x, square, square * x, square * square)[int(exponent)]
+    if not exponent.is_integer():
+        return exp(exponent * log(x))
+    magnitude = exp(exponent * log(abs(x)))
+    return where(x < 0, -magnitude, magnitude) if exponent % 2 else magnitude
+
+
+def as_float(bits: Expr) -> Expr:
+    """The value of an int32 that is stored in a tensor, such as a pooling switch."""
+    return Formula("as_float", bits)
+
+
+def uniform(like: Tensor, key: Tensor) -> Expr:
+    """A number in [0, 1) for each value of `like`: a hash of its position and of the 64 bits in `key`.
+
+    It is the same on any thread count, and the backward pass gets it again without storing it.
+    """
+    position = Tensor(NOWHERE, like.shape, dense_strides(like.shape, like.order))
+    low, high = (key.view((1,) * like.ndim, (0,) * like.ndim, word) for word in range(2))
+    return Formula("uniform", position, low, high)

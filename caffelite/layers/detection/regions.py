@@ -1,0 +1,135 @@
+"""Fast R-CNN's layers: pooling over regions, and the loss on the regions' boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from caffelite.backends.cpu import Plan, Tensor, channels_last, sign, where
+from caffelite.blob import Array, Shape
+from caffelite.errors import require
+from caffelite.layers.base import register
+from caffelite.layers.labels import class_indices
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+
+def _bin_edges(first: Array, last: Array, bins: int, length: int) -> tuple[Array, Array]:
+    """The start and the length of each region's bins along one axis, rounded in float32 as the fork does."""
+    edges = np.arange(bins + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / np.float32(bins))[:, None]
+    starts, ends = (
+        (whole + first[:, None]).clip(0, length).astype(np.intp)
+        for whole in (np.floor(edges[:, :-1]), np.ceil(edges[:, 1:]))
+    )
+    return starts, ends - starts
+
+
+def _pixels(images: Array) -> Array:
+    """One row for each position. It is a view of a dense tensor with its channels last."""
+    return images.transpose(0, 2, 3, 1).reshape(-1, images.shape[1])
+
+
+@register("ROIPooling")
+class ROIPooling(PlannedLayer):
+    """The maxima over a grid of bins in each region. A region is: image, left, top, right, bottom."""
+
+    bottom_count = (2, 2)
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.roi_pooling_param
+        self.size, self.scale = (settings.pooled_h, settings.pooled_w), settings.spatial_scale
+        require(min(self.size) > 0, "roi_pooling_param needs a pooled_h and a pooled_w above 0")
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        features, regions = bottoms
+        require(len(features) == 4 and features[1], f"the first bottom must be images with 4 axes, not {features}")
+        require(math.prod(regions[1:]) == 5, f"the second bottom must have 5 values for each region, not {regions}")
+        return [(regions[0], features[1], *self.size)]
+
+    def _taps(self, shape: Shape, regions: Array) -> Iterator[tuple[Array, Array]]:
+        """Steps through all bins at once: the bins that have another pixel, and those pixels."""
+        images = class_indices(regions[:, 0], shape[0], what="image index")
+        corners = regions[:, 1:].astype(np.float32) * np.float32(self.scale)
+        require((np.abs(corners) < 2**24).all(), "a region has a corner that is NaN, infinite or far outside any image")
+        left, top, right, bottom = np.trunc(corners + np.copysign(0.5, corners, dtype=np.float64)).astype(np.float32).T
+        rows, heights = _bin_edges(top, bottom, self.size[0], shape[2])
+        columns, widths = _bin_edges(left, right, self.size[1], shape[3])
+        origins = ((images[:, None] * shape[2] + rows)[:, :, None] * shape[3] + columns[:, None]).ravel()
+        areas = (heights[:, :, None] * widths[:, None]).ravel()
+        widths = np.repeat(widths, self.size[0], axis=0).ravel()
+        bins = np.arange(len(areas))
+        for tap in range(areas.max(initial=0)):
+            bins = bins[areas[bins] > tap]
+            down, across = np.divmod(tap, widths[bins])
+            yield bins, origins[bins] + down * shape[3] + across
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        x, y = plan.dense(tensors.bottoms[0], channels_last(4)), Tensor.empty(tensors.top_shapes[0], channels_last(4))
+        regions = plan.reshape(tensors.bottoms[1], (y.shape[0], 5))
+
+        def pool(x: Array, regions: Array, y: Array) -> None:
+            pixels, maxima = _pixels(x), _pixels(y)
+            maxima[...] = 0
+            for tap, (bins, places) in enumerate(self._taps(x.shape, regions)):
+                maxima[bins] = np.maximum(maxima[bins], pixels[places]) if tap else pixels[places]
+
+        plan.host(pool, [x, regions], [y])
+        tensors.saved = x, regions
+        return [y]
+
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        def route(x: Array, regions: Array, y: Array, dy: Array, dx: Array) -> None:
+            pixels, maxima, waiting, sums = _pixels(x), _pixels(y), _pixels(dy).copy(), _pixels(dx)
+            sums[...] = 0
+            for bins, places in self._taps(x.shape, regions):
+                hits, channels = np.nonzero(pixels[places] == maxima[bins])
+                np.add.at(sums, (places[hits], channels), waiting[bins[hits], channels])
+                waiting[bins[hits], channels] = 0  # the first of equal maxima takes it all
+
+        dx = Tensor.empty(tensors.bottoms[0].shape, channels_last(4))
+        plan.host(route, [*tensors.saved, tensors.tops[0], diffs[0]], [dx])
+        return [dx, plan.full(tensors.bottoms[1].shape, 0)]
+
+
+@register("SmoothL1Loss")
+class SmoothL1Loss(PlannedLayer):
+    """Quadratic near zero and linear beyond. A third bottom weights the differences, and a fourth the losses."""
+
+    bottom_count, is_loss = (2, 4), True
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.curvature = message.smooth_l1_loss_param.sigma**2
+        require(self.curvature > 0, "sigma must not be 0")
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom < 2
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        sizes = {(shape[:1], math.prod(shape)) for shape in bottoms}
+        require(bottoms[0] and len(sizes) == 1, f"the bottoms must have one shape, not {bottoms}")
+        return [()]
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        shape = tensors.bottoms[0].shape
+        x, target, *weights = (plan.reshape(bottom, shape) for bottom in tensors.bottoms)
+        gap = plan.compute((x - target) * weights[0] if weights else x - target)
+        tensors.saved = gap, weights, 1 / max(shape[0], 1)
+        losses = where(abs(gap) < 1 / self.curvature, gap * gap * (self.curvature / 2), abs(gap) - 0.5 / self.curvature)
+        total = plan.sum(losses * weights[1] if len(weights) == 2 else losses, range(len(shape)))
+        return [plan.reshape(plan.compute(total * tensors.saved[2]), ())]
+
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        gap, weights, share = tensors.saved
+        slope = where(abs(gap) < 1 / self.curvature, gap * self.curvature, sign(gap)) * share
+        for factor in (diffs[0].along(0, gap.ndim), *weights):
+            slope = slope * factor
+        dx = plan.compute(slope)
+        zeros = [plan.full(bottom.shape, 0) for bottom in tensors.bottoms[2:]]
+        return [dx, plan.reshape(plan.compute(-dx), tensors.bottoms[1].shape), *zeros]

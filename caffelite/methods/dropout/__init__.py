@@ -1,0 +1,1 @@
+"""Averaging over thinned nets, and the study of dropout."""

@@ -1,0 +1,1 @@
+"""Deconvnets, receptive fields, and the report on what units respond to."""

@@ -1,0 +1,208 @@
+"""A report on what a net's units respond to: the first filters, and each channel's top patches with reconstructions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from caffelite.blob import Array
+from caffelite.data.workers import Workers
+from caffelite.errors import require, suggestion
+from caffelite.formats.atomic import refuse_existing
+from caffelite.formats.text import PathLike
+from caffelite.methods.visualize import mosaics
+from caffelite.methods.visualize.deconvnet import Twin
+from caffelite.methods.visualize.receptive_field import Field, receptive_box, receptive_fields
+from caffelite.net import Net
+from caffelite.preprocessing import Preprocessing, read_pixels
+from caffelite.reports.page import PAGE, Report
+from caffelite.support.progress import track
+
+SIDE = 3  # each channel shows a square of patches
+TOP = SIDE * SIDE
+DEFAULT_LAYERS = 5
+SHEET_COLUMNS, SHEET_CHANNELS = 3, 24
+FILTER_COLUMNS, MOST_FILTERS = 16, 256
+
+
+def visualize(
+    net: Net,
+    images: Sequence[PathLike],
+    output: PathLike,
+    preprocessing: Preprocessing | None = None,
+    *,
+    layers: Sequence[str] | None = None,
+    channels: int = 48,
+    method: str = "deconvnet",
+    batch_size: int = 16,
+    force: bool = False,
+) -> Path:
+    """Write the report into the folder `output`, and return its page. The net's input is overwritten.
+
+    `layers` names layers or blobs; by default, up to five convolutions from the first to the last. Of each, the first
+    `channels` are shown, or all for 0. Memory does not grow with the number of images.
+    """
+    source = net._file.source
+    require(len(net.inputs) == 1, f"{source} has {len(net.inputs)} inputs; give a deploy prototxt with one, the image")
+    require(len(images), "there are no images")
+    require(channels >= 0 and batch_size >= 1, "channels must be at least 0, and batch_size at least 1")
+    refuse_existing(Path(output, PAGE), force)
+    feeder = _Feeder(net, images, preprocessing or Preprocessing(), batch_size)
+    feeder.feed([0])
+    net.reshape()
+    blobs = {name: _blob_name(net, name) for name in layers or _default_layers(net)}
+    twins = {name: Twin(net, blob, method) for name, blob in blobs.items()}
+    strongest = {blob: Strongest(net, blob, channels) for blob in blobs.values()}
+    report = Report(output, f"Inside {net.name or Path(source).name}", force=force)
+    for batch in track(feeder.batches(len(images)), "Searching", -(-len(images) // batch_size)):
+        feeder.feed(batch)
+        values = net.forward(list(strongest))
+        for blob, best in strongest.items():
+            best.add(values[blob], batch)
+
+    report.text(
+        f"Each channel shows its strongest activations among {len(images):,} images, at most one from each, strongest "
+        f"first. On the left are the patches that the units see. On the right is what in them excited the unit, by the "
+        f"{method} method, each at full contrast with zero as grey."
+    )
+    _show_filters(report, net, feeder.preprocessing.rgb)
+    fields = receptive_fields(net)
+    for number, (name, blob) in enumerate(blobs.items(), 1):
+        _show_layer(report, f"layer{number}", name, strongest[blob], fields[blob], twins[name], feeder)
+    rows = (
+        (name, channel, rank + 1, os.fspath(images[image]), " ".join(map(str, position)), value)
+        for name, blob in blobs.items()
+        for channel, rank, image, position, value in strongest[blob].entries()
+    )
+    report.csv("activations", ["layer", "channel", "rank", "image", "position", "activation"], rows)
+    return report.save()
+
+
+class Strongest:
+    """The highest activations so far of a blob's first channels, one from each image, as arrays of (rank, channel)."""
+
+    def __init__(self, net: Net, blob: str, channels: int) -> None:
+        shape = net.blobs[blob].shape
+        require(len(shape) >= 2 and all(shape), f'"{blob}" has the shape {shape}, so it has no channels')
+        self.blob, self.shape = blob, shape[1:]
+        self.channels = min(channels or shape[1], shape[1])
+        self.values, self.images, self.places = (np.zeros((0, self.channels), kind) for kind in (np.float32, int, int))
+
+    def add(self, values: Array, images: Sequence[int]) -> None:
+        require(values.shape == (len(images), *self.shape), f'"{self.blob}" does not have one entry for each image')
+        planes = values[:, : self.channels].reshape(len(images), self.channels, -1)
+        require(np.isfinite(planes).all(), f'"{self.blob}" is not finite; check the weights, the mean and the scale')
+        new = planes.max(2), np.repeat(np.array(images)[:, None], self.channels, 1), planes.argmax(2)
+        merged = [np.concatenate(pair) for pair in zip((self.values, self.images, self.places), new)]
+        order = np.argsort(-merged[0], 0, kind="stable")[:TOP]
+        self.values, self.images, self.places = (np.take_along_axis(array, order, 0) for array in merged)
+
+    def entries(self, channels: range | None = None) -> Iterator[tuple[int, int, int, tuple[int, ...], float]]:
+        """The channel, rank, image, position and value of each. An activation of zero shows nothing, so is left out."""
+        for channel in channels or range(self.channels):
+            for rank in np.flatnonzero(self.values[:, channel]).tolist():
+                position = tuple(map(int, np.unravel_index(self.places[rank, channel], self.shape[1:])))
+                yield channel, rank, int(self.images[rank, channel]), position, float(self.values[rank, channel])
+
+
+class _Feeder:
+    """Puts image files into the net's input."""
+
+    def __init__(self, net: Net, paths: Sequence[PathLike], preprocessing: Preprocessing, batch_size: int) -> None:
+        self._paths, self.preprocessing, self._batch_size = paths, preprocessing, batch_size
+        self._input, self._workers = net.blobs[net.inputs[0]], Workers()
+        self.shape = self._input.shape[1:]
+
+    def batches(self, count: int) -> Iterator[range]:
+        return (range(first, min(first + self._batch_size, count)) for first in range(0, count, self._batch_size))
+
+    def feed(self, images: Sequence[int]) -> list[Array]:
+        """Returns the pixels as the net gets them, before the mean and the scale."""
+        distinct = list(dict.fromkeys(images))
+        loaded = dict(zip(distinct, self._workers.map(self._load, distinct)))
+        self._input.reshape(len(images), *self.shape)
+        np.stack([loaded[image][1] for image in images], out=self._input.data)
+        return [loaded[image][0] for image in images]
+
+    def _load(self, image: int) -> tuple[Array, Array]:
+        pixels = self.preprocessing.fit(read_pixels(self._paths[image], self.shape), self.shape)
+        return pixels, self.preprocessing.normalize(pixels)
+
+
+def _default_layers(net: Net) -> list[str]:
+    for kind in ("Convolution", "InnerProduct"):
+        if names := [instance.message.name for instance in net._wiring.instances if instance.message.type == kind]:
+            return [names[round(place)] for place in np.linspace(0, len(names) - 1, DEFAULT_LAYERS)]
+    return net.outputs
+
+
+def _blob_name(net: Net, name: str) -> str:
+    tops = {layer: names[0] for layer, names in net.top_names.items() if names}
+    known = {blob: blob for blob in net.blobs} | tops
+    require(name in known, f'{net._file.source} has no layer or blob "{name}".{suggestion(name, known)}')
+    return known[name]
+
+
+def _show_filters(report: Report, net: Net, rgb: bool) -> None:
+    instance = next(
+        (instance for instance in net._wiring.instances if instance.message.type in ("Convolution", "InnerProduct")),
+        None,
+    )
+    if instance is None:
+        return
+    weights, seen = instance.layer.blobs[0], instance.bottoms[0].shape[1:]
+    filters = weights.values.read(weights.shape)
+    if instance.message.type == "InnerProduct":
+        filters = filters.T if instance.message.inner_product_param.transpose else filters
+        image = net.blobs[net.inputs[0]].shape[1:]
+        shape = seen if len(seen) == 3 else image
+        filters = filters.reshape(-1, *shape) if filters.shape[1] == np.prod(shape) else filters
+    if filters.ndim == 4 and filters.shape[1] in (1, 3):
+        shown = [mosaics.tile(mosaics.signed_pixels(each, rgb)) for each in filters[:MOST_FILTERS]]
+        report.heading(f"Filters of {instance.message.name}")
+        caption = f"{len(shown)} of {len(filters)} filters of {_size(filters.shape[2:])}, row by row."
+        report.image("filters", mosaics.png(mosaics.grid(shown, FILTER_COLUMNS, 6)), caption)
+
+
+def _show_layer(
+    report: Report, stem: str, name: str, best: Strongest, field: Field | None, twin: Twin, feeder: _Feeder
+) -> None:
+    _, size = receptive_box(field, (0, 0), feeder.shape[1:])
+    report.heading(name)
+    report.text(f"{best.channels} of {best.shape[0]} channels, in patches of {_size(size)} pixels.")
+    blank = mosaics.tile(np.full((*size, 1), mosaics.EMPTY, np.uint8))
+    for first in track(range(0, best.channels, SHEET_CHANNELS), f"Reconstructing {name}"):
+        channels = range(first, min(first + SHEET_CHANNELS, best.channels))
+        tiles = {channel: ([blank] * TOP, [blank] * TOP) for channel in channels}
+        for channel, rank, patch, reconstruction in _reconstruct(best, channels, field, twin, feeder):
+            tiles[channel][0][rank], tiles[channel][1][rank] = patch, reconstruction
+        cells = [
+            mosaics.labelled(mosaics.grid([mosaics.grid(half, SIDE, 1) for half in halves], 2, 5), f"channel {channel}")
+            for channel, halves in tiles.items()
+        ]
+        sheet = mosaics.png(mosaics.grid(cells, SHEET_COLUMNS, mosaics.MARGIN))
+        report.image(f"{stem}_{first}", sheet, f"{name}, channels {first} to {channels[-1]}.")
+
+
+def _reconstruct(
+    best: Strongest, channels: range, field: Field | None, twin: Twin, feeder: _Feeder
+) -> Iterator[tuple[int, int, Array, Array]]:
+    """The channel and the rank of each entry, with the tiles of its patch and its reconstruction."""
+    entries = sorted(best.entries(channels), key=lambda entry: entry[2])  # a batch decodes each image only once
+    for batch in feeder.batches(len(entries)):
+        chosen, ranks, images, positions, _ = zip(*entries[batch.start : batch.stop])
+        pictures = feeder.feed(images)
+        twin.repeat_pass()
+        projections = twin.project(chosen, positions)
+        for channel, rank, position, pixels, planes in zip(chosen, ranks, positions, pictures, projections):
+            box = receptive_box(field, position, feeder.shape[1:])
+            views = pixels[..., ::-1], mosaics.signed_pixels(planes, feeder.preprocessing.rgb)
+            patch, reconstruction = (mosaics.tile(mosaics.cut(view, *box)) for view in views)
+            yield channel, rank, patch, reconstruction
+
+
+def _size(lengths: Sequence[int] | Array) -> str:
+    return " × ".join(map(str, lengths))

@@ -1,0 +1,56 @@
+"""The package's logger, which writes glog's line format to stderr so that Caffe's log parsers read it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+
+from caffelite.support.escaping import printable
+
+LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+class GlogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        stamp = time.strftime("%m%d %H:%M:%S", time.localtime(record.created))
+        microseconds = int(record.created % 1 * 1e6)
+        source = f"{record.filename}:{record.lineno}"
+        return f"{record.levelname[0]}{stamp}.{microseconds:06d} {record.process:5d} {source}] {record.getMessage()}"
+
+
+class _StderrHandler(logging.Handler):
+    """Looks stderr up for each line, since notebooks and progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    if (safe := printable(message := record.getMessage())) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+def _glog_level(text: str) -> int:
+    """A level's number or name. Anything else counts as 0, as in glog."""
+    try:
+        return int(text)
+    except ValueError:
+        return {"WARNING": 1, "ERROR": 2, "FATAL": 3}.get(text.strip().upper(), 0)
+
+
+def set_level(glog_level: int) -> None:
+    """Show messages from this level up: 0 information, 1 warnings, 2 errors, 3 nothing."""
+    stderr_handler.setLevel(LEVELS[max(0, min(glog_level, 3))])
+
+
+stderr_handler = _StderrHandler()
+stderr_handler.setFormatter(GlogFormatter())
+log = logging.getLogger("caffelite")
+log.addHandler(stderr_handler)
+log.addFilter(_make_printable)
+log.setLevel(logging.INFO)
+log.propagate = False
+set_level(_glog_level(os.environ.get("GLOG_minloglevel", "")))  # noqa: SIM112
