@@ -13,6 +13,7 @@ import argparse
 from caffelite.cli.flags import add_force
 from caffelite.formats.atomic import refuse_existing
 from caffelite.reports.plots import plot_logs
+from caffelite.support.escaping import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,4 +27,4 @@ def run(args: argparse.Namespace) -> None:
     output = args.output or f"{args.logs[0].removesuffix('.log')}.png"
     refuse_existing(output, args.force)
     plot_logs(args.logs, output, args.title)
-    print(f"Wrote {output}")
+    print(printable(f"Wrote {output}"))

@@ -18,6 +18,7 @@ from caffelite.methods.warmup import SIZES, warm_common_kernels
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST
 from caffelite.solvers import get_solver
+from caffelite.support.escaping import printable
 from caffelite.support.log import set_level
 from caffelite.support.progress import track
 
@@ -44,4 +45,4 @@ def run(args: argparse.Namespace) -> None:
             pass
     folder = cache_folder()
     require(folder.is_dir(), f"cannot write to {folder.parent}; set CAFFELITE_CACHE to a folder that is writable")
-    print(f"{len(list(folder.iterdir()))} kernels are ready in {folder}")
+    print(printable(f"{len(list(folder.iterdir()))} kernels are ready in {folder}"))
