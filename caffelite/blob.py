@@ -6,22 +6,25 @@ import itertools
 import math
 import operator
 import sys
+import zlib
 from collections.abc import Callable, Iterable
+from enum import Enum
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from caffelite.errors import CaffeError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+Provider = Callable[[Array], None]  # writes a blob's newest values into the array that it is given
 
 MAX_AXES = 32
 MAX_COUNT = 2**31 - 1
 ALIGNMENT = 64
-SLACK = 64  # values after every array, so that kernels may read whole vectors at its end
+SLACK = 64  # floats after every array, so that kernels may read whole vectors at its end
 
 _clock = itertools.count(1)
 
@@ -32,104 +35,147 @@ def checked_shape(dims: Iterable[int]) -> Shape:
         shape = tuple(map(operator.index, given))
     except TypeError:
         raise CaffeError(f"a shape has whole numbers, not {given}") from None
-    if len(shape) > MAX_AXES:
-        raise CaffeError(f"a blob has at most {MAX_AXES} axes, not {len(shape)}")
-    if min(shape, default=0) < 0:
-        raise CaffeError(f"the shape {shape} has a negative size")
-    if math.prod(size or 1 for size in shape) > MAX_COUNT:
-        raise CaffeError(f"the shape {shape} is too large; a blob holds at most {MAX_COUNT:,} values")
+    require_valid(shape)
     return shape
 
 
-def aligned_zeros(count: int) -> Array:
-    """Flat float32 memory on a cache line. Its pages cost nothing until they are touched."""
-    raw = np.zeros(count + ALIGNMENT // 4 + SLACK, np.float32)
-    start = -raw.ctypes.data % ALIGNMENT // 4
+def require_valid(shape: Shape) -> None:
+    if len(shape) > MAX_AXES:
+        raise CaffeError(f"a blob has at most {MAX_AXES} axes, not {len(shape)}")
+    count = 1
+    for size in shape:
+        if size > 0:
+            count *= size
+        elif size < 0:
+            raise CaffeError(f"the shape {shape} has a negative size")
+    if count > MAX_COUNT:
+        raise CaffeError(f"the shape {shape} is too large; a blob holds at most {MAX_COUNT:,} values")
+
+
+def aligned_zeros(count: int, dtype: DTypeLike = np.float32) -> Array:
+    """Flat memory on a cache line. Its pages cost nothing until they are touched."""
+    size = np.dtype(dtype).itemsize
+    raw = np.zeros(count + (ALIGNMENT + 4 * SLACK) // size, dtype)
+    start = -raw.ctypes.data % ALIGNMENT // size
     return raw[start : start + count]
 
 
-class Dependent(Protocol):
-    def settle(self) -> None:
-        """Compute whatever was left to be derived from values that are about to change."""
+class State(Enum):
+    BLANK = "all zeros, with no memory yet"
+    STORED = "in its memory"
+    DEFERRED = "elsewhere, and its provider can write them"
+
+
+class Watcher(Protocol):
+    def before_change(self, array: SyncedArray) -> None:
+        """The last chance to use values that may be about to change."""
 
 
 class SyncedArray:
-    """The data or the diff of a blob, and the record of whether it or a private buffer holds the newer values."""
+    """The data or the diff of a blob. Its `state` says where the newest values are."""
 
-    __slots__ = ("capacity", "dependents", "memory", "pending", "pending_shape", "version", "was_held")
+    __slots__ = ("_capacity", "_memory", "_provided_shape", "_provider", "_version", "_was_held", "_watchers")
 
     def __init__(self) -> None:
-        self.capacity = 1
-        self.memory: Array | None = None  # allocated when it is first needed
-        self.pending: Callable[[Array], None] | None = None  # writes newer values into the array that it is given
-        self.pending_shape: Shape = ()  # of that array, where it may differ from the reader's
-        self.version = 0  # when the values last may have changed
-        self.was_held = False
-        self.dependents: WeakSet[Dependent] | None = None
+        self._capacity = 1
+        self._memory: Array | None = None
+        self._provider: Provider | None = None
+        self._provided_shape: Shape = ()  # of the array that the provider takes, which may differ from a reader's
+        self._version = next(_clock)
+        self._was_held = False
+        self._watchers: list[ref[Watcher]] = []
+
+    @property
+    def state(self) -> State:
+        return State.DEFERRED if self._provider else State.BLANK if self._memory is None else State.STORED
+
+    provider = property(operator.attrgetter("_provider"), doc="What the values are deferred to, or None.")
+    version = property(operator.attrgetter("_version"), doc="When they last may have changed. No other array has it.")
+    was_held = property(operator.attrgetter("_was_held"), doc="Whether a view was alive outside at the last poll.")
+
+    @property
+    def held(self) -> bool:
+        """Whether a view is alive outside. Every view, and every slice of one, refers to the memory's base."""
+        return self._memory is not None and sys.getrefcount(self._memory.base) > _UNHELD
+
+    def memory(self, shape: Shape) -> Array:
+        """The flat memory, with the current values. Keeping this very object does not count as holding a view."""
+        if self._provider is not None or self._memory is None:
+            self.read(shape)
+        return self._memory  # type: ignore[return-value]
 
     def read(self, shape: Shape) -> Array:
         """The current values, for a caller that neither writes to them nor keeps them."""
         count = math.prod(shape)
-        if count > self.capacity:
+        if count > self._capacity:
             self.reserve(count)
-        if self.memory is None:
-            self.memory = aligned_zeros(self.capacity)
-        array = self.memory[:count].reshape(shape)
-        if self.pending is not None:
-            own = self.pending_shape
-            self.pending(array if own == shape else self.memory[: math.prod(own)].reshape(own))
-            self.pending = None
+        if self._memory is None:
+            self._memory = aligned_zeros(self._capacity)
+        array = self._memory[:count].reshape(shape)
+        if (provider := self._provider) is not None:
+            own = self._provided_shape
+            provider(array if own == shape else self._memory[: math.prod(own)].reshape(own))
+            self._provider = None
         return array
-
-    def reserve(self, count: int) -> None:
-        """Make room. As in Caffe, the values are lost if they do not have it already."""
-        if count > self.capacity:
-            self.capacity, self.memory, self.pending = count, None, None
 
     def write(self, shape: Shape) -> Array:
         """The current values, for a caller that may change them."""
         self.touch()
         return self.read(shape)
 
-    def assign(self, values: Array, is_spare: bool) -> None:
-        """Take new values. Spare ones, from `aligned_zeros` and of no further use to the caller, may not be copied."""
+    def overwrite(self, shape: Shape) -> Array:
+        """An array for a caller that sets every value, which spares fetching the old ones."""
         self.touch()
-        self.pending = None
-        if is_spare and self.memory is None and values.size == self.capacity:
-            self.memory = values.reshape(-1)
+        self._provider = None
+        return self.read(shape)
+
+    def adopt(self, values: Array) -> None:
+        """Take an array from `aligned_zeros` as the values, with no copy unless a view must see them."""
+        if self.held and self._memory.base is not values.base:  # type: ignore[union-attr]
+            self.overwrite(values.shape)[...] = values
         else:
-            self.read(values.shape)[...] = values
+            self.touch()
+            self._capacity, self._memory, self._provider = values.size, values.reshape(-1), None
 
-    def touch(self) -> None:
-        """Announce a change, before making it."""
-        if self.dependents:
-            for dependent in list(self.dependents):
-                dependent.settle()
-        self.version = next(_clock)
-
-    def defer(self, provider: Callable[[Array], None], shape: Shape) -> None:
+    def defer(self, provider: Provider, shape: Shape) -> None:
         """Newer values exist. Fetch them when asked, or now if someone is looking through a view."""
-        if shape is not self.pending_shape:
+        if shape is not self._provided_shape:
             self.reserve(math.prod(shape))
-        self.pending, self.pending_shape, self.version = provider, shape, next(_clock)
-        if self.memory is not None and self.held:
-            self.was_held = True
+        self._provider, self._provided_shape, self._version = provider, shape, next(_clock)
+        if self._memory is not None and self.held:
+            self._was_held = True
             self.read(shape)
-
-    def poll(self) -> int:
-        """The version, counting as a change whatever a view may have written since the last poll."""
-        held = self.memory is not None and sys.getrefcount(self.memory.base) > _UNHELD  # `held`, without the call
-        if held or self.was_held:
-            self.version, self.was_held = next(_clock), held
-        return self.version
 
     def clear(self, shape: Shape) -> None:
         self.defer(_fill_with_zeros, shape)
 
-    @property
-    def held(self) -> bool:
-        """Whether a view is alive outside. Every view, and every slice of one, refers to the memory's base."""
-        return self.memory is not None and sys.getrefcount(self.memory.base) > _UNHELD
+    def reserve(self, count: int, keeps_deferred: bool = True) -> None:
+        """Make room. As in Caffe, the values are lost if they do not have it already."""
+        if count > self._capacity:
+            self._capacity, self._memory, self._provider = count, None, None
+        elif not keeps_deferred:
+            self._provider = None
+
+    def watch(self, watcher: Watcher) -> None:
+        """Tell the watcher before the next change, if it is still alive then."""
+        self._watchers = [each for each in self._watchers if each() not in (None, watcher)] + [ref(watcher)]
+
+    def touch(self) -> None:
+        """Announce a change, before making it."""
+        while self._watchers:
+            if watcher := self._watchers.pop()():
+                watcher.before_change(self)
+        self._version = next(_clock)
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.memory(self._provided_shape).data)
+
+    def poll(self) -> int:
+        """The version, counting as a change whatever a view may have written since the last poll."""
+        held = self._memory is not None and sys.getrefcount(self._memory.base) > _UNHELD  # `held`, without the call
+        if held or self._was_held:
+            self._version, self._was_held = next(_clock), held
+        return self._version
 
 
 def _fill_with_zeros(array: Array) -> None:
@@ -174,18 +220,17 @@ class Blob:
         """Change the shape. Values keep their flat positions as long as they fit the memory that the blob has."""
         dims = checked_shape(shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape)
         if dims != self._shape:
-            for mirror in (self.values, self.gradient):
-                mirror.touch()
-                mirror.reserve(math.prod(dims))
+            for array in (self.values, self.gradient):
+                array.touch()
+                array.reserve(math.prod(dims))
             self._shape = dims
 
     def resize(self, shape: Shape) -> None:
         """Take a checked shape for values that are about to be computed, and forget those not yet fetched."""
         if shape != self._shape:
-            self._shape = shape
-            for mirror in (self.gradient,) if self.borrows else (self.gradient, self.values):
-                mirror.pending = None
-                mirror.reserve(math.prod(shape))
+            self._shape, count = shape, math.prod(shape)
+            for array in (self.gradient,) if self.borrows else (self.gradient, self.values):
+                array.reserve(count, keeps_deferred=False)
 
     def borrow(self, other: Blob) -> None:
         """Show the other blob's values from now on, in this blob's shape."""
@@ -216,8 +261,23 @@ class Blob:
     def width(self) -> int:
         return self._legacy_size(3)
 
+    def __copy__(self) -> Blob:
+        twin = Blob(self._shape)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle has the values, and no tie to the net that they came from."""
+        return _blob_of, (self.values.read(self._shape), self.gradient.read(self._shape))
+
     def __repr__(self) -> str:
         return f"Blob{self._shape}"
+
+
+def _blob_of(data: Array, diff: Array) -> Blob:
+    blob = Blob(data.shape)
+    blob.data[...], blob.diff[...] = data, diff
+    return blob
 
 
 class BlobVec(list[Blob]):

@@ -120,10 +120,11 @@ class Net:
         names = self.outputs if end is None else engine.instances[last].message.top
         if blobs:
             engine.watch(map(engine.blob, blobs))
-        if inputs:
-            engine.feed(inputs, self.inputs)
-        engine.forward(first, last + 1)
-        return {name: self.blobs[name].data for name in (*names, *(blobs or ()))}
+        with engine.turns.lock:
+            if inputs:
+                engine.feed(inputs, self.inputs)
+            engine.forward(first, last + 1)
+            return {name: self.blobs[name].data for name in (*names, *(blobs or ()))}
 
     def backward(
         self, diffs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **outputs: ArrayLike
@@ -134,18 +135,19 @@ class Net:
         first = 0 if end is None else engine.layer_index(end)
         names = self.inputs if end is None else engine.instances[first].message.bottom
         wanted = {name: engine.blob(name) for name in (*names, *(diffs or ()))}
-        if outputs:
-            engine.feed(outputs, self.outputs, "diff")
         if not self._hinted and self.inputs and (self.phase == TEST or not engine.losses):
             self._hinted = True
             log.warning(
                 "The inputs' diffs stay zero. To compute them, add force_backward: true to %s.", engine.file.source
             )
-        for instance in engine.instances[first : last + 1]:
-            if instance.message.type == "Parameter":  # its diff is its top's too, so each call starts it afresh
-                instance.layer.blobs[0].gradient.clear(instance.layer.blobs[0].shape)
-        engine.backward(first, last + 1)
-        return {name: blob.diff for name, blob in wanted.items()}
+        with engine.turns.lock:
+            if outputs:
+                engine.feed(outputs, self.outputs, "diff")
+            for instance in engine.instances[first : last + 1]:
+                if instance.message.type == "Parameter":  # its diff is its top's too, so each call starts it afresh
+                    instance.layer.blobs[0].gradient.clear(instance.layer.blobs[0].shape)
+            engine.backward(first, last + 1)
+            return {name: blob.diff for name, blob in wanted.items()}
 
     def _forward(self, start: int, end: int) -> float:
         """Run the layers with indices `start` to `end`, both included, and return their loss."""

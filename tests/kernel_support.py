@@ -5,8 +5,10 @@ import itertools
 import numpy as np
 from hypothesis import HealthCheck, settings
 
-from caffelite.backends.cpu import Arena, Plan, Program, Tensor
+from caffelite.backends import new_backend
 from caffelite.blob import SLACK
+from caffelite.ir import Plan, Tensor
+from caffelite.ir.sizes import Tape
 
 seeded = settings(
     derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -17,16 +19,22 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
+def compiled(backend, plan, results):
+    program = backend.compile(plan.ops, {tensor.buffer for tensor in results}, tape := Tape(), ["the test"])
+    program.resize(tape.binding)
+    return program
+
+
 def run(record, *arrays):
     """The values of what `record(plan, *tensors)` returns. Temporaries start as NaN, to expose stale reads."""
-    plan, arena = Plan(), Arena()
+    plan, backend = Plan(), new_backend(caches_weights=False)
     results = record(plan, *map(Tensor.of, arrays))
     tensors = [results] if isinstance(results, Tensor) else results
-    program = Program(plan.ops, {tensor.buffer for tensor in tensors}, arena, str)
+    program, arena = compiled(backend, plan, tensors), backend.shared.memory.arena.memory
     program.run()
-    arena.memory.fill(np.nan)
+    arena.fill(0xFF)
     program.run()
-    assert np.isnan(arena.memory[program._arena_size - SLACK :]).all(), "a kernel wrote past its scratch memory"
+    assert (arena[program.arena_bytes - 4 * SLACK :] == 0xFF).all(), "a kernel wrote past its scratch memory"
     values = [tensor.array().copy() for tensor in tensors]
     return values[0] if isinstance(results, Tensor) else values
 

@@ -168,9 +168,9 @@ def run_all():
     results = {name: run_case(name) for name in CASES}
     results["noisy"] = [noisy_runs(source) for source in ("Data", "Python")]
     solver = build("momentum: 0.9 snapshot: 3 max_iter: 6")
-    results["factored"] = [each.users[0].message.name for each in solver._updater.route(True).factored]
+    results["factored"] = [each.users[0].message.name for each in solver._updater.path(True).factored.values()]
     solver.solve()
-    results["threads"] = caffelite.backends.cpu.target.threads
+    results["threads"] = caffelite.support.cores.threads
     Path(f"rank{caffelite.solver_rank()}.pickle").write_bytes(pickle.dumps(results))
 
 

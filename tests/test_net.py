@@ -214,7 +214,7 @@ def test_building_allocates_no_activations_or_weights(traced):
 
 
 def test_memory_does_not_grow_with_the_input_sizes_seen(traced, monkeypatch):
-    monkeypatch.setattr("caffelite.execution.segment.MOST_IDLE_FLOATS", 1 << 21)  # so that 50 sizes fill the cache
+    monkeypatch.setattr("caffelite.execution.plan_cache.MOST_IDLE_BYTES", 1 << 23)  # so that 50 sizes fill the cache
     net, used = build(source("x", 1, 4), layer("ReLU", "x", "y")), []
     for size in range(1000, 850, -1):
         net.blobs["x"].reshape(size, 64)

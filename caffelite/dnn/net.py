@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,17 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite import net as core
-from caffelite.blob import Array, Blob, Shape, checked_shape
+from caffelite.blob import Array, Shape
 from caffelite.dnn.custom import SUFFIX, adopt_custom_layers
+from caffelite.dnn.inputs import Inputs
 from caffelite.errors import CaffeError, located, require, suggestion
+from caffelite.execution.engine import Engine
 from caffelite.formats.prototxt import NetFile
-from caffelite.graph.phases import is_included
+from caffelite.graph.phases import is_included, net_state
 from caffelite.graph.wiring import LayerInstance
-from caffelite.layers.base import overwrite
 from caffelite.layers.detection.output import DetectionOutput
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, NetState
-from caffelite.support.log import log
+from caffelite.support.log import quiet
+from caffelite.support.turns import Turns
 
 IN_PLACE = " after layer "
 
@@ -90,33 +90,31 @@ def _listed(instances: Sequence[LayerInstance], written: set[str]) -> list[Layer
     return layers
 
 
-def _is_warning(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING
-
-
 class _Model:
     """A built net, and the ways to find its layers."""
 
     def __init__(self, file: NetFile, weights: str | bytes | None, inputs: Mapping[str, Shape]) -> None:
-        log.addFilter(_is_warning)  # OpenCV loads silently
-        try:
-            self.net = net = core.Net(file, TEST, weights=weights, inputs=inputs, observable=False)
-        finally:
-            log.removeFilter(_is_warning)
-        self.layers = _listed(net.engine.instances, {message.name for message in file.message.layer})
+        with quiet():  # as OpenCV is
+            self.engine = engine = Engine(file, net_state(file.message, TEST, None, None), inputs, observable=False)
+            engine.may_learn_afresh = False
+            if weights is None:
+                engine.unloaded.sources.append("")
+            else:
+                engine.load(weights)
+        self.layers = _listed(engine.instances, {message.name for message in file.message.layer})
         require(self.layers, f"{file.source} has no layer besides its inputs")
         # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
         numbered = list(enumerate(self.layers, 1))
         self.ids = {layer._instance.message.name: number for number, layer in reversed(numbered)}
         self.ids.update({layer.name: number for number, layer in numbered})
-        tops = {blob: name.partition(IN_PLACE)[0] for name, blob in net.blobs.items()}
+        tops = {blob: name.partition(IN_PLACE)[0] for name, blob in engine.blobs.items()}
         self.outputs = {tops[layer._output]: layer for layer in self.layers if layer._output in tops}
         self.outputs.update({name: self.layers[number - 1] for name, number in self.ids.items()})
         self.outputs[""] = self.layers[-1]
 
 
 class Net:
-    """What `readNetFromCaffe` returns. Use each net from one thread at a time."""
+    """What `readNetFromCaffe` returns. Threads may share it: they take turns, each with its own inputs."""
 
     def __init__(self, file: NetFile, weights: str | bytes | None = None) -> None:
         state = NetState(phase=TEST, level=file.message.state.level, stage=file.message.state.stage)
@@ -129,23 +127,26 @@ class Net:
         require(self._inputs, f"{file.source} declares no input; use the model's deploy prototxt")
         self._file, self._weights = file, weights
         self._unsized = {top for message in inputs if not message.input_param.shape for top in message.top}
-        self._early: dict[str, Blob] = {}  # inputs that were set before the net could be built
-        self._fed = False
+        self._turns, self._given = Turns(), Inputs()
         self._requests: dict[tuple[str, ...], tuple[list[Layer], int]] = {}
-        self._ticks, self._end = 0, 0
+        self._ticks, self._end, self._uses_winograd = 0, 0, True
         self._shares: tuple[object, Array] = (None, np.zeros(0))
-        self._built = None if self._unsized else _Model(file, weights, {})
+        self._built = None if self._unsized else self._build()
+
+    def _build(self) -> _Model:
+        missing = ", ".join(sorted(self._unsized - set(self._given.blobs)))
+        require(not missing, f"{self._file.source} gives no shape for {missing}; call setInput first")
+        model = _Model(self._file, self._weights, {name: blob.shape for name, blob in self._given.blobs.items()})
+        model.engine.require_exact_windows(not self._uses_winograd)
+        self._given.attach(model.engine.blobs)
+        return model
 
     @property
     def _model(self) -> _Model:
         """Where the prototxt gives an input no shape, the net is built once that input has been set."""
         if self._built is None:
-            missing = ", ".join(sorted(self._unsized - set(self._early)))
-            require(not missing, f"{self._file.source} gives no shape for {missing}; call setInput first")
-            self._built = _Model(self._file, self._weights, {name: blob.shape for name, blob in self._early.items()})
-            for name, blob in self._early.items():
-                overwrite(self._built.net.blobs[name], blob.data)
-            self._early.clear()
+            with self._turns.lock:
+                self._built = self._built or self._build()
         return self._built
 
     def empty(self) -> bool:
@@ -158,26 +159,24 @@ class Net:
             raise CaffeError(f'the net has no input "{name}".{suggestion(str(name), self._inputs)}')
         if values.dtype.kind not in "biuf" or not values.size or not values.ndim:
             raise CaffeError(f"setInput takes an array of numbers, not {values.dtype} of shape {values.shape}")
-        target = self._built.net.blobs[name] if self._built else self._early.setdefault(name, Blob())
-        if values.shape != target.shape:
-            target.resize(checked_shape(values.shape))
-        data = target.data
-        data[...] = values
-        if not isinstance(mean, int) or mean:
-            for channel, offset in zip(np.atleast_2d(data).swapaxes(0, 1), np.ravel(mean if mean is not None else 0)):
-                channel -= np.float32(offset)
-        if scalefactor != 1:
-            data *= np.float32(scalefactor)
-        self._fed = True
+        with self._turns.lock:
+            data = self._given.claim(name, values.shape)
+            data[...] = values
+            if not isinstance(mean, int) or mean:
+                offsets = np.ravel(mean if mean is not None else 0)
+                for channel, offset in zip(np.atleast_2d(data).swapaxes(0, 1), offsets):
+                    channel -= np.float32(offset)
+            if scalefactor != 1:
+                data *= np.float32(scalefactor)
 
     def _request(self, names: tuple[str, ...]) -> tuple[list[Layer], int]:
         for name in names:
             if name not in self._model.outputs:
                 raise CaffeError(f'the net has no layer "{name}".{suggestion(str(name), self._model.ids)}')
         require(names, "the list of layer names is empty")
-        require(self._fed, "call setInput before forward")
+        require(self._given.blobs, "call setInput before forward")
         layers = [self._model.outputs[name] for name in names]
-        self._model.net.engine.watch(layer._output for layer in layers)
+        self._model.engine.watch(layer._output for layer in layers)
         request = self._requests[names] = layers, max(layer._instance.index for layer in layers) + 1
         return request
 
@@ -185,11 +184,13 @@ class Net:
         """A copy of the last layer's output or of the named layer's, or a tuple of them for a list of names."""
         wanted = outBlobNames or ("" if outputName is None else outputName)
         names = (wanted,) if isinstance(wanted, str) else tuple(wanted)
-        layers, self._end = self._requests.get(names) or self._request(names)
-        start = time.perf_counter_ns()
-        self._model.net.engine.forward(0, self._end)
-        self._ticks = time.perf_counter_ns() - start
-        return layers[0]._result() if isinstance(wanted, str) else tuple([layer._result() for layer in layers])
+        with self._turns.lock:
+            layers, self._end = self._requests.get(names) or self._request(names)
+            self._given.bring_back()
+            start = time.perf_counter_ns()
+            self._model.engine.forward(0, self._end)
+            self._ticks = time.perf_counter_ns() - start
+            return layers[0]._result() if isinstance(wanted, str) else tuple([layer._result() for layer in layers])
 
     def getLayerNames(self) -> tuple[str, ...]:
         return tuple(layer.name for layer in self._model.layers)
@@ -212,7 +213,7 @@ class Net:
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the layers that no other layer reads."""
-        unread = [set(layer._instance.message.top) <= set(self._model.net.outputs) for layer in self._model.layers]
+        unread = [set(layer._instance.message.top) <= set(self._model.engine.outputs) for layer in self._model.layers]
         return np.flatnonzero(unread).astype(np.int32) + 1
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
@@ -225,14 +226,16 @@ class Net:
         """
         if not self._ticks:
             return 0, np.zeros(len(self._model.layers))
-        key = self._end, [self._model.net.blobs[name].shape for name in self._inputs]
-        if self._shares[0] != key:
-            by_instance = np.zeros(len(self._model.net.layers))
-            for timing in self._model.net.engine.profile(lambda: self._model.net.engine.forward(0, self._end)):
-                by_instance[timing.layers[0]] += timing.seconds
-            seconds = by_instance[[layer._instance.index for layer in self._model.layers]]
-            self._shares = key, seconds / (seconds.sum() or 1)
-        return self._ticks, self._shares[1] * self._ticks
+        engine = self._model.engine
+        with self._turns.lock:
+            key = self._end, [engine.blobs[name].shape for name in self._inputs]
+            if self._shares[0] != key:
+                by_instance = np.zeros(len(engine.instances))
+                for timing in engine.profile(lambda: engine.forward(0, self._end)):
+                    by_instance[timing.layers[0]] += timing.seconds
+                seconds = by_instance[[layer._instance.index for layer in self._model.layers]]
+                self._shares = key, seconds / (seconds.sum() or 1)
+            return self._ticks, self._shares[1] * self._ticks
 
     def setPreferableBackend(self, backendId: int) -> None:
         """Accepted and ignored: there is one back end."""
@@ -244,4 +247,8 @@ class Net:
         """Accepted and ignored: any layer's output can be asked for, fused or not."""
 
     def enableWinograd(self, useWinograd: bool) -> None:
-        """Accepted and ignored: each convolution chooses its own algorithm."""
+        """With False, every convolution is computed directly. Otherwise each one chooses its own algorithm."""
+        with self._turns.lock:
+            self._uses_winograd = bool(useWinograd)
+            if self._built:
+                self._built.engine.require_exact_windows(not useWinograd)

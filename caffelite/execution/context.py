@@ -1,11 +1,13 @@
-"""What all the stages of one net share."""
+"""What all the runners of one net share."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
-from caffelite.backends.cpu import Arena
+from caffelite.execution.parameters import ParameterBuffers
 from caffelite.graph.wiring import Wiring
+from caffelite.support.turns import Turns
 
 
 class Timing(NamedTuple):
@@ -15,12 +17,19 @@ class Timing(NamedTuple):
 
 
 class Context:
-    """Unless `observable`, only outputs, losses and watched blobs are sure to be right after a pass."""
-
-    def __init__(self, wiring: Wiring, observable: bool, trains: bool) -> None:
+    def __init__(self, wiring: Wiring, observable: bool, trains: bool, shows_input_gradients: bool) -> None:
         self.instances, self.observable, self.trains = wiring.instances, observable, trains
-        self.arena = Arena()
+        self.shows_input_gradients = shows_input_gradients
+        self.is_exact = False  # whether every convolution keeps its rounding errors within each window
+        self.buffers, self.turns = ParameterBuffers(self.instances, caches_weights=not trains), Turns()
         self.last_reader = {blob.values: instance.index for instance in self.instances for blob in instance.bottoms}
         self.last_writer = {blob: instance.index for instance in self.instances for blob in instance.tops}
+        self.first_shapes = {
+            blob: shape for own in self.instances[::-1] for blob, shape in zip(own.tops, own.first_shapes)
+        }
         self.watched = {wiring.blobs[name].values for name in wiring.outputs}  # every pass keeps these
         self.timings: list[Timing] | None = None  # a list while profiling
+
+    @cached_property
+    def places(self) -> list[str]:
+        return [instance.place for instance in self.instances]

@@ -10,18 +10,21 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.blob import Array, Blob, SyncedArray
+from caffelite.blob import Array, Blob, State
 from caffelite.errors import CaffeError, suggestion
 from caffelite.execution.context import Context, Timing
-from caffelite.execution.stages import EagerStage, PlannedStage
+from caffelite.execution.description import describe
+from caffelite.execution.runners import EagerRunner, PlannedRunner
 from caffelite.execution.trace import ADD_TO_DIFFS, GradientUse
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import read_weights
+from caffelite.graph.exactness import mark_exact
 from caffelite.graph.gradients import mark_gradients
 from caffelite.graph.weights import Unloaded, inline_weights, load_weights, shared_blobs
 from caffelite.graph.wiring import Wiring
 from caffelite.layers.base import EagerLayer
+from caffelite.layers.planned import PlannedLayer
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, NetState
 from caffelite.support.log import log
 
@@ -43,6 +46,7 @@ class Engine:
         self.instances, self.parameters, self.blobs = wiring.instances, wiring.parameters, wiring.blobs
         self.inputs, self.outputs = wiring.inputs, wiring.outputs
         mark_gradients(self.instances, file.message.force_backward)
+        mark_exact(self.instances)
         self.layer_names = [instance.message.name for instance in self.instances]
         self._indices = {name: index for index, name in reversed(list(enumerate(self.layer_names)))}
         self.losses = [
@@ -55,16 +59,17 @@ class Engine:
         self.unloaded = Unloaded(self.instances)
         # Whether layers that no weights file covers may run all the same, which is how fine-tuning starts.
         self.may_learn_afresh = bool(self.losses) or state.phase == TRAIN
-        self._context = context = Context(wiring, observable, trains=state.phase == TRAIN)
+        self._context = context = Context(wiring, observable, state.phase == TRAIN, file.message.force_backward)
+        self.buffers, self.turns = context.buffers, context.turns
         self.watch(blob for _, blob, _ in self.losses)
-        self.stages: list[PlannedStage | EagerStage] = []
+        self._runners: list[PlannedRunner | EagerRunner] = []
         working = [instance for instance in self.instances if instance.message.type != "Input"]
         for eager, group in itertools.groupby(working, lambda instance: isinstance(instance.layer, EagerLayer)):
             members = list(group)
             if eager:
-                self.stages += [EagerStage(context, instance) for instance in members]
+                self._runners += [EagerRunner(context, instance) for instance in members]
             else:
-                self.stages.append(PlannedStage(context, members[0].index, members[-1].index + 1))
+                self._runners.append(PlannedRunner(context, members[0].index, members[-1].index + 1))
         for name in self.outputs:
             log.info("This network produces output %s", name)
         log.info("Network initialization done.")
@@ -109,21 +114,23 @@ class Engine:
         self._context.watched.update(blob.values for blob in blobs)
 
     def reshape(self) -> None:
-        for instance in self.instances:
-            instance.reshape()
+        with self.turns.lock:
+            for instance in self.instances:
+                instance.reshape()
 
     def forward(self, start: int = 0, end: int | None = None) -> None:
         end = len(self.instances) if end is None else end
-        self.require_weights(start, end)
-        if self.callbacks:
-            self._layer_by_layer("forward", range(start, end), lambda index: self._forward(index, index + 1))
-        elif start < end:
-            self._forward(start, end)
+        with self.turns.lock:
+            self.require_weights(start, end)
+            if self.callbacks:
+                self._layer_by_layer("forward", range(start, end), lambda index: self._forward(index, index + 1))
+            elif start < end:
+                self._forward(start, end)
 
     def _forward(self, start: int, end: int) -> None:
-        for stage in self.stages:
-            if stage.start < end and start < stage.end:
-                stage.forward(max(start, stage.start), min(end, stage.end))
+        for runner in self._runners:
+            if runner.start < end and start < runner.end:
+                runner.forward(max(start, runner.start), min(end, runner.end))
 
     def forward_loss(self, start: int = 0, end: int | None = None) -> float:
         """Run the layers, and return the weighted sum of their losses."""
@@ -134,18 +141,32 @@ class Engine:
     def backward(self, start: int = 0, end: int | None = None, use: GradientUse = ADD_TO_DIFFS) -> None:
         """Go back through the layers from the last of the range to `start`."""
         end = len(self.instances) if end is None else end
-        if "before_backward" in self.callbacks or "after_backward" in self.callbacks:
-            self._layer_by_layer("backward", range(start, end)[::-1], lambda i: self._backward(i, i + 1, use))
-        else:
-            self._backward(start, end, use)
+        with self.turns.lock:
+            self.buffers.follow_replacements()
+            if "before_backward" in self.callbacks or "after_backward" in self.callbacks:
+                self._layer_by_layer("backward", range(start, end)[::-1], lambda i: self._backward(i, i + 1, use))
+            else:
+                self._backward(start, end, use)
+
+    @property
+    def layers_with_statistics(self) -> list[PlannedLayer]:
+        """Those whose blobs each forward pass changes."""
+        layers = (layer for each in self.instances if isinstance(layer := each.layer, PlannedLayer))
+        return [layer for layer in layers if not (layer.learns or layer.repeatable)]
+
+    @property
+    def last_backward_range(self) -> range:
+        """The layers whose backward passes run as the last program, after everything that could raise an error."""
+        ranges = (range(runner.start, runner.end) for runner in self._runners)
+        return next((own for own in ranges if any(self.instances[index].needs_backward for index in own)), range(0))
 
     def _backward(self, start: int, end: int, use: GradientUse) -> None:
         for instance, blob, weight in self.losses:
-            if blob.gradient.memory is None and start <= instance.index < end:  # it grew, and lost its weights
+            if blob.gradient.state is State.BLANK and start <= instance.index < end:  # it grew, and lost its weights
                 blob.diff[...] = weight
-        for stage in reversed(self.stages):
-            if stage.start < end and start < stage.end:
-                stage.backward(max(start, stage.start), min(end, stage.end), use)
+        for runner in reversed(self._runners):
+            if runner.start < end and start < runner.end:
+                runner.backward(max(start, runner.start), min(end, runner.end), use)
 
     def _layer_by_layer(self, direction: str, indices: range, run: LayerCallback) -> None:
         before, after = (self.callbacks.get(f"{moment}_{direction}", []) for moment in ("before", "after"))
@@ -181,21 +202,23 @@ class Engine:
     def share_with(self, other: Engine) -> None:
         """Use the very same parameter values as the other net's layers of the same names."""
         pairs = shared_blobs(self.instances, other.instances)
-        self.move_parameters({own.values: theirs.values for blobs in pairs.values() for own, theirs in blobs})
+        moves = {own.values: theirs.values for blobs in pairs.values() for own, theirs in blobs}
+        for blob in (blob for instance in self.instances for blob in instance.layer.blobs):
+            blob.values = moves.get(blob.values, blob.values)
         for instance in pairs:
             self.unloaded.fillers.pop(instance, None)
 
-    def move_parameters(self, moves: Mapping[SyncedArray, SyncedArray]) -> None:
-        """From now on, find these parameters' values in other places."""
-        planned = [stage for stage in self.stages if isinstance(stage, PlannedStage)]
-        for stage in planned:
-            for segment in stage.segments:
-                segment.settle()
-        for instance in self.instances:
-            for blob in instance.layer.blobs:
-                blob.values = moves.get(blob.values, blob.values)
-        for stage in planned:
-            stage.forget_plans()
+    def require_exact_windows(self, is_exact: bool) -> None:
+        """Choose whether every convolution does without Winograd's method, and not only those that must."""
+        with self.turns.lock:
+            if is_exact != self._context.is_exact:
+                self._context.is_exact = is_exact
+                self.buffers.forget_plans()
+
+    def describe(self) -> str:
+        """The operations and the kernel calls of the passes that ran last."""
+        planned = [each for runner in self._runners if isinstance(runner, PlannedRunner) for each in runner.ran_last]
+        return "\n".join(describe(self._context, self.blobs, planned))
 
     def stored_layers(self, part: str = "values") -> list[tuple[LayerParameter, list[Array]]]:
         """Each layer's message, with its parameters' "values" or "gradient"."""

@@ -2,85 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
-from caffelite.backends.cpu import Buffer, Program, Tensor, copy_out, live_ops
-from caffelite.blob import Array, Blob, Shape, SyncedArray
+from caffelite.blob import Blob, BlobVec, Shape
+from caffelite.errors import require
 from caffelite.execution.context import Context
-from caffelite.execution.trace import ADD_TO_DIFFS, GradientUse, Span, Trace
+from caffelite.execution.last_pass import Fetch, ForwardPrograms, LastPass, Outcome
+from caffelite.execution.trace import GradientUse, Trace
+from caffelite.ir import Buffer, Tensor
+from caffelite.ir.backend import Program
+from caffelite.ir.operations import Operation, live
+from caffelite.ir.sizes import Binding, key
 
-
-class Fetch:
-    """Copies a tensor into a blob's array. One that the pass dropped is first derived again."""
-
-    __slots__ = ("derive", "tensor")
-
-    def __init__(self, tensor: Tensor, derive: Callable[[], None] | None = None) -> None:
-        self.tensor, self.derive = tensor, derive
-
-    def __call__(self, array: Array) -> None:
-        if self.derive is not None:
-            self.derive()
-        copy_out(self.tensor, array)
+BYTES_PER_OPERATION = 6000  # about what its Python objects take, up to and including its kernel calls
 
 
 @dataclass(eq=False)
 class Pass:
-    """Going forward, `sources` and `results` are the blobs' values, and going backward, their diffs."""
-
     program: Program
-    sources: list[tuple[Blob, Tensor]]
-    results: list[tuple[Blob, Shape, Fetch]]
-    borrowers: list[tuple[Blob, Shape]] = field(default_factory=list)  # tops that show their bottom's values
-    parameter_diffs: list[tuple[SyncedArray, Shape]] = field(default_factory=list)  # that it adds to
-    drops: bool = False  # whether a later look at a blob, or a backward pass, must run it again
-    weights_version: int = -1
+    ops: list[Operation]
+    keep: frozenset[Buffer]
+    weights_time: int = field(default=-1, init=False)  # when its caches of the weights were refreshed
 
 
-def _program(context: Context, span: Span, keep: Collection[Buffer]) -> Program:
-    instances = context.instances
-    return Program(span.ops, keep, context.arena, lambda owner: instances[owner].place)
+@dataclass(eq=False)
+class BackwardPass(Pass):
+    sources: list[tuple[Blob, Tensor]]  # the diffs that it starts from
+    results: list[tuple[Blob, Fetch]]
+    outcome: Outcome
+    parameter_diffs: list[tuple[BlobVec, int]]  # the layers' lists and slots of the blobs whose diffs it writes
 
 
-def forward_pass(context: Context, trace: Trace, named: bool, saved: bool, derive: Callable[[], None]) -> Pass:
-    """It keeps what later layers and the caller need; with `named` every blob, and with `saved` what backward reads."""
-    span, instances = trace.forward, context.instances[trace.start : trace.end]
-    asked = {blob.values for blob in (*instances[-1].tops, *span.sources)}
+class Passes:
+    """All the programs of one trace."""
 
-    def is_needed(mirror: SyncedArray) -> bool:
-        return named or mirror in asked or mirror in context.watched or context.last_reader.get(mirror, 0) >= trace.end
+    def __init__(self, context: Context, trace: Trace, last: LastPass) -> None:
+        self._context, self.trace, self.tape, self._backend = context, trace, trace.tape, context.buffers.backend
+        self._instances = context.instances[trace.start : trace.end]
+        self.goes_backward = any(instance.needs_backward for instance in self._instances)
+        self.imported: dict[Tensor, int] = {}  # the version of its blob that each source holds
+        results = trace.forward.results
+        self.results = [(blob, None if blob.borrows else Fetch(last, x)) for blob, x in results.items()]
+        named = frozenset(x.buffer for blob, x in results.items() if not blob.borrows)
+        self.programs = ForwardPrograms(trace.forward.ops, named, self.tape, self._backend, context.places)
+        distinct = {key(x.shape): tuple(map(self.tape.slot, x.shape)) for x in results.values()}
+        numbers = {shape: number for number, shape in enumerate(distinct)}
+        self._shape_slots, self._shape_numbers = (
+            list(distinct.values()),
+            [numbers[key(x.shape)] for x in results.values()],
+        )
+        self._forward: dict[tuple[bool, bool, int], Pass] = {}
+        self._backward: WeakKeyDictionary[GradientUse, dict[tuple[int, int, bool], BackwardPass]] = WeakKeyDictionary()
 
-    owners = {blob: x for blob, x in span.results.items() if not blob.borrows}
-    keep = {x.buffer for blob, x in owners.items() if is_needed(blob.values)}
-    keep.update(x.buffer for x in span.sources.values())
-    goes_backward = any(instance.needs_backward for instance in instances)
-    if saved and goes_backward:
-        gradients = trace.backward(trace.start, trace.end, ADD_TO_DIFFS)
-        ops = live_ops(gradients.ops, {dx.buffer for dx in gradients.results.values()})
-        keep.update(tensor.buffer for op in ops for tensor in op.reads)
-    return Pass(
-        _program(context, span, keep),
-        list(span.sources.items()),
-        [(blob, x.shape, Fetch(x, None if x.buffer in keep else derive)) for blob, x in owners.items()],
-        borrowers=[(blob, x.shape) for blob, x in span.results.items() if blob.borrows],
-        drops=(goes_backward and not saved) or any(x.buffer not in keep for x in owners.values()),
-    )
+    def result_shapes(self, binding: Binding) -> list[Shape]:
+        value_at = binding.values.__getitem__
+        distinct = [tuple(map(value_at, slots)) for slots in self._shape_slots]
+        return [distinct[number] for number in self._shape_numbers]
 
+    @property
+    def held_bytes(self) -> int:
+        backward = [work.program for own in self._backward.values() for work in own.values()]
+        forward = [program.held_bytes for program in self.programs.programs.values()]  # they share their buffers
+        objects = BYTES_PER_OPERATION * (len(self.trace.forward.ops) * (1 + len(backward)) + 30)
+        return objects + max(forward, default=0) + sum(program.held_bytes for program in backward)
 
-def backward_pass(context: Context, trace: Trace, start: int, end: int, sink: GradientUse) -> Pass:
-    span = trace.backward(start, end, sink)
-    below = {blob for instance in context.instances[trace.start : start] for blob in instance.tops} | set(
-        trace.forward.sources
-    )
-    results = {blob: dx for blob, dx in span.results.items() if context.observable or blob in below}
-    keep = {dx.buffer for dx in results.values()}
-    program = _program(context, span, keep)
-    weights = [blob for instance in context.instances[start:end] for blob in instance.layer.blobs]
-    buffers = trace.parameters.buffers
-    return Pass(
-        program,
-        [(blob, dy) for blob, dy in span.sources.items() if dy.buffer in keep or dy.buffer in program.inputs],
-        [(blob, dx.shape, Fetch(dx)) for blob, dx in results.items()],
-        parameter_diffs=[(b.gradient, b.shape) for b in weights if buffers.get(b.gradient) in program.inputs],
-    )
+    def wanted(self, named: bool, saved: bool) -> frozenset[Buffer]:
+        """What later layers and the caller need; with `named` every blob, and with `saved` what backward reads."""
+        context, recording = self._context, self.trace.forward
+        asked = {blob.values for blob in (*self._instances[-1].tops, *recording.sources)} | context.watched
+        keep = {
+            x.buffer
+            for blob, x in recording.results.items()
+            if not blob.borrows
+            and (named or blob.values in asked or context.last_reader.get(blob.values, 0) >= self.trace.end)
+        }
+        keep.update(x.buffer for x in recording.sources.values())
+        return frozenset(keep | self.trace.saved if saved and self.goes_backward else keep)
+
+    def forward(self, named: bool, saved: bool) -> Pass:
+        work = self._forward.get(choice := (named, saved, len(self._context.watched)))
+        if work is None:
+            keep = self.wanted(named, saved)
+            work = self._forward[choice] = Pass(self.programs.keeping(keep), self.trace.forward.ops, keep)
+        return work
+
+    def backward(self, start: int, end: int, use: GradientUse, recomputes: bool) -> BackwardPass:
+        known = self._backward.get(use) or self._backward.setdefault(use, {})
+        if (start, end, recomputes) not in known:
+            known[start, end, recomputes] = self._plan_backward(start, end, use, recomputes)
+        return known[start, end, recomputes]
+
+    def _plan_backward(self, start: int, end: int, use: GradientUse, recomputes: bool) -> BackwardPass:
+        context, trace = self._context, self.trace
+        recording = trace.backward(start, end, use)
+        require(not recording.refusal, recording.refusal)
+        below = {blob for own in context.instances[trace.start : start] for blob in own.tops} | set(
+            trace.forward.sources
+        )
+        results = {blob: dx for blob, dx in recording.results.items() if context.observable or blob in below}
+        keep, outcome = frozenset(dx.buffer for dx in results.values()), Outcome()
+        ops = live(trace.recomputation.apply(recording.ops) if recomputes else recording.ops, keep)
+        program, outcome.backend = self._backend.compile(ops, keep, self.tape, context.places), self._backend
+        written = {tensor.buffer for op in ops for tensor in op.writes}
+        return BackwardPass(
+            program,
+            ops,
+            keep,
+            [(blob, dy) for blob, dy in recording.sources.items() if dy.buffer in keep or dy.buffer in program.inputs],
+            [(blob, Fetch(outcome, dx)) for blob, dx in results.items()],
+            outcome,
+            [
+                (instance.layer.blobs, slot)
+                for instance in context.instances[start:end]
+                for slot, blob in enumerate(instance.layer.blobs)
+                if context.buffers.buffer_of(blob.gradient) in written
+            ],
+        )
+
+    @cached_property
+    def materialising(self) -> Program:
+        """Stores the tensors that a backward pass would otherwise compute again."""
+        statements = self.trace.recomputation.statements
+        keep = {statement.result.buffer for statement in statements}
+        return self._backend.compile(statements, keep, self.tape, self._context.places)

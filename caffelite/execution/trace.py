@@ -1,148 +1,179 @@
-"""The recorded operations of a run of planned layers, at one input size."""
+"""Has consecutive planned layers record their operations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, Protocol
 
-from caffelite.backends.cpu import Parameters, Plan, Tensor
-from caffelite.backends.cpu.schedule.calls import Host
 from caffelite.blob import Blob, Shape
 from caffelite.errors import CaffeError, located, place_error
+from caffelite.execution.context import Context
+from caffelite.execution.parameters import ParameterBuffers
 from caffelite.graph.wiring import LayerInstance, Parameter
+from caffelite.ir import Buffer, Plan, Tensor
+from caffelite.ir.operations import Check, Host, Operation, live
+from caffelite.ir.recomputation import Recomputation
+from caffelite.ir.sizes import Tape
 from caffelite.layers.planned import LayerTensors, PlannedLayer
+
+
+class Gradient(NamedTuple):
+    """One layer's gradient for one of its parameters, with what it came from."""
+
+    tensor: Tensor  # in the parameter's shape
+    parameter: Parameter
+    blob: Blob  # the layer's own, which may share the parameter's arrays
+    layer: PlannedLayer
+    tensors: LayerTensors[Any]
+    top_diffs: list[Tensor]
 
 
 class GradientUse(Protocol):
     """What becomes of the parameters' gradients. A solver can update the weights in the pass that computes them."""
 
-    def record(
-        self,
-        plan: Plan,
-        parameter: Parameter,
-        gradient: Tensor,
-        instance: LayerInstance,
-        tensors: LayerTensors,
-        diffs: list[Tensor],
-    ) -> None:
-        """Record the use of one layer's gradient, which has the parameter's shape. Called while planning."""
+    def record(self, plan: Plan, buffers: ParameterBuffers, gradient: Gradient) -> None:
+        """Called while planning."""
 
 
 class AddToDiffs:
-    def record(
-        self,
-        plan: Plan,
-        parameter: Parameter,
-        gradient: Tensor,
-        instance: LayerInstance,
-        tensors: LayerTensors,
-        diffs: list[Tensor],
-    ) -> None:
-        diff = plan.parameters.tensor(parameter.blob.gradient, gradient.shape)
-        if gradient in tensors.sparse:
-            tensors.sparse[gradient](diff)
+    def record(self, plan: Plan, buffers: ParameterBuffers, gradient: Gradient) -> None:
+        diff, add_sparsely = (
+            buffers.diff(gradient.blob, gradient.tensor.shape),
+            gradient.tensors.sparse.get(gradient.tensor),
+        )
+        if add_sparsely:
+            add_sparsely(plan, diff)
         else:
-            plan.assign(diff, diff + gradient)
+            plan.assign(diff, diff + gradient.tensor)
 
 
 ADD_TO_DIFFS = AddToDiffs()
 
 
 @dataclass
-class Span:
-    """The operations of consecutive layers, with the blobs that they start from and those that they leave."""
+class Recording:
+    """Operations, with the tensors of the blobs that they start from and of those that they leave.
 
-    ops: list[Any]
+    Going forward these are the blobs' values, and going backward their diffs.
+    """
+
+    ops: list[Operation]
     sources: dict[Blob, Tensor] = field(default_factory=dict)
     results: dict[Blob, Tensor] = field(default_factory=dict)
+    refusal: str = ""  # why it must not run
 
 
-def _locate_errors(ops: list[Any], place: str) -> None:
-    def wrap(function: Callable[..., None]) -> Callable[..., None]:
-        def run(*arrays: Any) -> None:
-            try:
-                function(*arrays)
-            except CaffeError as error:
-                place_error(error, place)
-                raise
+def _naming(place: str, function: Callable[..., Any]) -> Callable[..., None]:
+    @wraps(function)
+    def run(*arrays: Any) -> None:
+        try:
+            function(*arrays)
+        except CaffeError as error:
+            place_error(error, place)
+            raise
 
-        return run
+    return run
 
+
+def _locate_errors(ops: list[Operation], places: list[str]) -> None:
     for op in ops:
         if isinstance(op, Host):
-            op.function = wrap(op.function)
-
-
-def _missing_gradient(plan: Plan, instance: LayerInstance, slot: int, bottom: Tensor) -> Tensor:
-    """The error comes when a backward pass runs, since a forward pass only plans one, to learn what to keep."""
-
-    def refuse() -> None:
-        name = instance.message.bottom[slot]
-        raise CaffeError(f'{instance.message.type} has no gradient for "{name}"; give it propagate_down: false')
-
-    plan.host(refuse, [])
-    return plan.full(bottom.shape, 0)
+            op.function = _naming(places[op.owner], op.function)
+        elif isinstance(op, Check):
+            op.explain = _naming(places[op.owner], op.explain)
 
 
 class Trace:
-    """Records the forward operations of the layers from `start` up to `end`, and their backward ones on demand."""
+    """The forward operations of the layers from `start` up to `end`, and their backward ones on demand.
 
-    def __init__(
-        self, instances: list[LayerInstance], start: int, end: int, inputs: dict[Blob, Shape], parameters: Parameters
-    ) -> None:
-        self.start, self.end, self.parameters = start, end, parameters
-        plan = Plan(parameters)
-        self.forward = Span(plan.ops, {blob: Tensor.empty(shape) for blob, shape in inputs.items()})
+    It serves each input size for which the guards on its tape hold.
+    """
+
+    def __init__(self, context: Context, start: int, end: int, inputs: dict[Blob, Shape], tape: Tape) -> None:
+        self.start, self.end, self.tape, self._context = start, end, tape, context
+        plan = Plan()
+        self.forward = Recording(plan.ops, {blob: Tensor.empty(shape) for blob, shape in inputs.items()})
         self.values = dict(self.forward.sources)  # the last tensor that each blob shows
-        self.passes: dict[Any, Any] = {}
-        self.imported: dict[Tensor, int] = {}  # the version of its blob that each source holds
-        self._nodes: dict[int, tuple[LayerInstance, LayerTensors]] = {}
-        for instance in instances[start:end]:
+        self._layers: list[tuple[LayerInstance, PlannedLayer, LayerTensors[Any]]] = []
+        for instance in context.instances[start:end]:
             if isinstance(instance.layer, PlannedLayer):
                 with located(instance.place):
                     self._record(plan, instance, instance.layer)
+        _locate_errors(plan.ops, context.places)
 
     def _record(self, plan: Plan, instance: LayerInstance, layer: PlannedLayer) -> None:
-        bottoms, first_op = [self.values[blob] for blob in instance.bottoms], len(plan.ops)
+        bottoms = [self.values[blob] for blob in instance.bottoms]
         shapes = instance.top_shapes([x.shape for x in bottoms])
-        tensors = LayerTensors(bottoms, [plan.parameter(blob) for blob in layer.blobs], shapes)
-        plan.owner = instance.index
+        tensors = LayerTensors[Any](
+            bottoms, list(map(self._context.buffers.values, layer.blobs, instance.shapes)), shapes
+        )
+        plan.owner, plan.accuracy = instance.index, "exact" if instance.exact or self._context.is_exact else "local"
         tensors.tops = layer.forward(plan, tensors)
         assert [top.shape for top in tensors.tops] == shapes, instance.place
-        _locate_errors(plan.ops[first_op:], instance.place)
-        self._nodes[instance.index] = instance, tensors
+        self._layers.append((instance, layer, tensors))
         self.values.update(zip(instance.tops, tensors.tops))
         self.forward.results.update(zip(instance.tops, tensors.tops))
 
-    def backward(self, start: int, end: int, sink: GradientUse) -> Span:
-        """Here the sources and results are the blobs' diffs."""
-        plan = Plan(self.parameters)
-        span = Span(plan.ops)
-        current: dict[Blob, Tensor] = {}
-        for instance, tensors in (self._nodes[index] for index in reversed(range(start, end)) if index in self._nodes):
-            if not instance.needs_backward:
-                continue
-            for blob, top in zip(instance.tops, tensors.tops):
-                if blob not in current:
-                    current[blob] = span.sources[blob] = Tensor.empty(top.shape, top.order)
-            plan.owner, first_op, diffs = instance.index, len(plan.ops), [current[blob] for blob in instance.tops]
-            assert isinstance(instance.layer, PlannedLayer)
-            with located(instance.place):
-                gradients = [
-                    *instance.layer.backward(plan, tensors, diffs),
-                    *[None] * (len(instance.bottoms) + len(tensors.params)),
-                ]
-                for slot, (blob, x, dx) in enumerate(zip(instance.bottoms, tensors.bottoms, gradients)):
-                    if instance.propagates[slot]:
-                        current[blob] = span.results[blob] = dx or _missing_gradient(plan, instance, slot, x)
-                        assert current[blob].shape == x.shape, instance.place
-                for parameter, learns, gradient in zip(
-                    instance.parameters, instance.learning, gradients[len(instance.bottoms) :]
-                ):
-                    if learns and gradient is not None:
-                        sink.record(
-                            plan, parameter, plan.reshape(gradient, parameter.blob.shape), instance, tensors, diffs
-                        )
-            _locate_errors(plan.ops[first_op:], instance.place)
-        return span
+    def backward(self, start: int, end: int, use: GradientUse) -> Recording:
+        plan, context = Plan(), self._context
+        recording = Recording(plan.ops)
+        for instance, layer, tensors in reversed(self._layers):
+            if start <= instance.index < end and instance.needs_backward:
+                plan.owner, plan.accuracy = instance.index, "local" if context.shows_input_gradients else "overall"
+                if instance.exact or context.is_exact:
+                    plan.accuracy = "exact"
+                with located(instance.place):
+                    self._record_backward(plan, recording, instance, layer, tensors, use)
+        _locate_errors(plan.ops, context.places)
+        return recording
+
+    def _record_backward(
+        self,
+        plan: Plan,
+        recording: Recording,
+        instance: LayerInstance,
+        layer: PlannedLayer,
+        tensors: LayerTensors[Any],
+        use: GradientUse,
+    ) -> None:
+        for blob, top in zip(instance.tops, tensors.tops):
+            if blob not in recording.results and blob not in recording.sources:
+                recording.sources[blob] = Tensor.empty(top.shape, top.order)
+        diffs = [recording.results.get(blob) or recording.sources[blob] for blob in instance.tops]
+        count = len(instance.bottoms)
+        gradients = [
+            *(instance.backward_rule or layer.backward)(plan, tensors, diffs),
+            *[None] * (count + len(layer.blobs)),
+        ]
+        for slot, (blob, x, dx) in enumerate(zip(instance.bottoms, tensors.bottoms, gradients)):
+            if instance.propagates[slot]:
+                recording.results[blob] = dx or plan.full(x.shape, 0)
+                assert recording.results[blob].shape == x.shape, instance.place
+                if dx is None:  # no error yet, since a forward pass plans a backward one only to learn what to keep
+                    problem = f'{layer.type} has no gradient for "{instance.message.bottom[slot]}"'
+                    recording.refusal = f"{instance.place}: {problem}; give it propagate_down: false"
+        for slot, gradient in enumerate(gradients[count:][: len(layer.blobs)]):
+            if instance.learning[slot] and gradient is not None:
+                tensor, parameter = plan.reshape(gradient, instance.shapes[slot]), instance.parameters[slot]
+                use.record(
+                    plan, self._context.buffers, Gradient(tensor, parameter, layer.blobs[slot], layer, tensors, diffs)
+                )
+
+    @cached_property
+    def _whole_backward(self) -> list[Operation]:
+        recording = self.backward(self.start, self.end, ADD_TO_DIFFS)
+        return live(recording.ops, {dx.buffer for dx in recording.results.values()})
+
+    @cached_property
+    def recomputation(self) -> Recomputation:
+        found = Recomputation(self.forward.ops, self._whole_backward)
+        self.forward.ops[:0] = found.copies
+        return found
+
+    @cached_property
+    def saved(self) -> frozenset[Buffer]:
+        """The buffers that the forward pass makes, and that a backward pass reads."""
+        read = {tensor.buffer for op in self.recomputation.apply(self._whole_backward) for tensor in op.reads}
+        return frozenset(tensor.buffer for op in self.forward.ops for tensor in op.writes if tensor.buffer in read)

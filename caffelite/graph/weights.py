@@ -54,7 +54,11 @@ def load_weights(instances: Sequence[LayerInstance], stored: Sequence[StoredLaye
             f"the file has {', '.join(offered[:5]) or 'no weights'}."
         )
     for blob, values in [pair for instance, layer in pairs for pair in _assignments(instance, layer, source)]:
-        blob.values.assign(values.values.reshape(blob.shape), values.is_aligned)
+        array = values.values.reshape(blob.shape)
+        if values.is_aligned:
+            blob.values.adopt(array)
+        else:
+            blob.values.overwrite(blob.shape)[...] = array
     return [instance for instance, _ in pairs]
 
 
@@ -85,12 +89,12 @@ class Unloaded:
 
     def __init__(self, instances: Sequence[LayerInstance]) -> None:
         self.fillers = {
-            instance: [blob.values.pending for blob in instance.layer.blobs]
+            instance: [blob.values.provider for blob in instance.layer.blobs]
             for instance in instances
             if instance.layer.blobs
         }
         self.offered: set[str] = set()  # names in the files that matched no layer
-        self.sources: list[str] = []
+        self.sources: list[str] = []  # the files that were loaded; "" for one that was expected and not given
 
     def note(self, loaded: Iterable[LayerInstance], stored: Sequence[StoredLayer], source: str) -> None:
         loaded = set(loaded)
@@ -102,6 +106,8 @@ class Unloaded:
         self.sources.append(source)
 
     def describe(self, instance: LayerInstance) -> str:
+        if not any(self.sources):
+            return f"{instance.place} has no weights, since no weights file was given."
         hint = suggestion(instance.message.name, self.offered)
         return f"{instance.place} has no weights in {' or '.join(self.sources)}.{hint}"
 
@@ -118,7 +124,7 @@ class Unloaded:
 def _is_as_filled(blob: Blob, filler: object) -> bool:
     if not isinstance(filler, Filler):
         return False
-    if blob.values.pending is filler:
+    if blob.values.provider is filler:
         return True
     first = np.empty(blob.shape, np.float32)
     filler(first)

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from caffelite.blob import Blob, BlobVec, Shape, checked_shape
+from caffelite.blob import Blob, BlobVec, Shape, require_valid
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.phases import is_included
 from caffelite.graph.splits import Entry, with_splits
 from caffelite.layers import layer_class
 from caffelite.layers.base import MANY, BaseLayer, EagerLayer
-from caffelite.layers.planned import PlannedLayer
+from caffelite.layers.planned import BackwardRule, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState, ParamSpec
 from caffelite.support.host import require_memory
@@ -27,9 +27,15 @@ UNNAMED_LOSS = "(automatic)"
 class Parameter:
     """A learnable blob. Layers that share it have blobs of their own, over the same data and diff."""
 
-    blob: Blob
-    spec: ParamSpec
-    users: list[LayerInstance]  # the owner first
+    owners_blobs: BlobVec
+    slot: int
+    place: str  # of the owner, which is the first layer that uses it
+    spec: ParamSpec = field(default_factory=ParamSpec)
+    users: list[int] = field(default_factory=list)  # the layers' indices
+
+    @property
+    def blob(self) -> Blob:
+        return self.owners_blobs[self.slot]
 
 
 @dataclass(eq=False)
@@ -48,13 +54,16 @@ class LayerInstance:
     learning: list[bool] = field(default_factory=list)  # for each parameter, whether this layer computes its gradient
     propagates: list[bool] = field(default_factory=list)  # the same for each bottom
     needs_backward: bool = False
+    backward_rule: BackwardRule | None = None  # in place of the layer's own, as a deconvnet wants
     exact: bool = False  # whether a later layer tells this one's zeros from rounding noise; see `mark_exact`
     first_shapes: list[Shape] = field(default_factory=list)  # of the tops, as the net was built
     first_flops: int = 0  # of a forward pass at those shapes
 
     def top_shapes(self, bottoms: list[Shape]) -> list[Shape]:
         assert isinstance(self.layer, PlannedLayer)
-        shapes = [checked_shape(shape) for shape in self.layer.shapes(bottoms)]
+        shapes = [tuple(shape) for shape in self.layer.shapes(bottoms)]
+        for shape in shapes:
+            require_valid(shape)
         require(len(shapes) == len(self.tops), f"it makes {len(shapes)} tops from these bottoms, not {len(self.tops)}")
         return shapes
 
@@ -190,14 +199,14 @@ class Wiring:
                 spec.lr_mult = 0
             parameter = self._shared.get(spec.name)
             if parameter is None:
-                parameter = Parameter(blob, ParamSpec(), [])
+                parameter = Parameter(blobs, slot, instance.place)
                 self.parameters.append(parameter)
                 if spec.name:
                     self._shared[spec.name] = parameter
             else:
                 _share(parameter, blob, spec)
             parameter.spec.MergeFrom(spec)
-            parameter.users.append(instance)
+            parameter.users.append(instance.index)
             instance.parameters.append(parameter)
             instance.shapes.append(blob.shape)
             instance.learning.append(spec.lr_mult != 0)

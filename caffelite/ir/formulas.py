@@ -6,7 +6,7 @@ from caffelite.ir.tensor import Buffer, Expr, Formula, Tensor, dense_strides
 
 Operand = Expr | float
 
-NOWHERE = Buffer(0)  # its views stand for their own offsets
+POSITIONS = Buffer(0, "int32")  # it has no memory: each element of a view of it is its own offset
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -63,9 +63,19 @@ def power(x: Expr, exponent: float) -> Expr:
     return where(x < 0, -magnitude, magnitude) if exponent % 2 else magnitude
 
 
-def as_float(bits: Expr) -> Expr:
-    """The value of an int32 that is stored in a tensor, such as a pooling switch."""
-    return Formula("as_float", bits)
+def truncate(x: Expr) -> Expr:
+    """The whole part of a value below 2^31."""
+    return Formula("truncate", x)
+
+
+def to_float(integers: Tensor) -> Expr:
+    """The values of an int32 tensor, such as pooling switches. Formulas take those in no other way."""
+    return Formula("to_float", integers)
+
+
+def positions(length: int, axis: int, axes: int) -> Expr:
+    """0, 1, 2... along one of `axes` axes, to broadcast over the others."""
+    return to_float(Tensor(POSITIONS, (length,), (1,)).along(axis, axes))
 
 
 def uniform(like: Tensor, key: Tensor) -> Expr:
@@ -73,6 +83,6 @@ def uniform(like: Tensor, key: Tensor) -> Expr:
 
     It is the same on any thread count, and the backward pass gets it again without storing it.
     """
-    position = Tensor(NOWHERE, like.shape, dense_strides(like.shape, like.order))
+    position = Tensor(POSITIONS, like.shape, dense_strides(like.shape, like.order))
     low, high = (key.view((1,) * like.ndim, (0,) * like.ndim, word) for word in range(2))
     return Formula("uniform", position, low, high)

@@ -1,62 +1,27 @@
-"""Records what layers ask for. Nothing runs until the record has become a `Program`."""
+"""Records what layers ask for. Nothing runs until a back end has compiled the record."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from caffelite.backends.cpu.kernels.reduction import reduce_axis
-from caffelite.backends.cpu.schedule.calls import Call, Host, Native, Op, Statement
-from caffelite.backends.cpu.schedule.program import Arena, Program
-from caffelite.blob import Blob, Shape, SyncedArray
-from caffelite.ir.formulas import NOWHERE
-from caffelite.ir.tensor import Buffer, Expr, Formula, Tensor, channels_last, dense_strides, leaves, recalled
+import numpy as np
 
-
-class Parameters:
-    """The buffers of a net's parameters, and what is derived from them alone. They serve every input size."""
-
-    def __init__(self, keep_derived: bool) -> None:
-        self.keep_derived = keep_derived  # not worth it where each pass has new weights
-        self.buffers: dict[SyncedArray, Buffer] = {}
-        self.sources: dict[Buffer, set[SyncedArray]] = {}
-        self.derived: dict[Hashable, Tensor] = {}
-
-    def tensor(self, mirror: SyncedArray, shape: Shape) -> Tensor:
-        if mirror not in self.buffers:
-            mirror.read(shape)
-            self.buffers[mirror] = Buffer(math.prod(shape), mirror.memory)
-            self.sources[self.buffers[mirror]] = {mirror}
-        return Tensor(self.buffers[mirror], shape, dense_strides(shape, range(len(shape))))
-
-    def caches(self, tensor: Tensor) -> bool:
-        return self.keep_derived and tensor.buffer in self.sources
-
-    def cache(self, key: Hashable, sources: set[SyncedArray], build: Callable[[Plan], Tensor]) -> Tensor:
-        plan = Plan(self)
-        result = self.derived[key] = build(plan)
-        versions, program = None, None
-
-        def refresh() -> None:
-            nonlocal versions, program
-            current = [mirror.version for mirror in sources]
-            if current != versions:
-                program = program or Program(plan.ops, {result.buffer}, Arena(), lambda owner: "the weights")
-                program.refresh()
-                program.run()
-                versions = current
-
-        result.buffer.refresh, self.sources[result.buffer] = refresh, sources
-        return result
+from caffelite.blob import Shape
+from caffelite.ir import operations as op
+from caffelite.ir.sizes import always_equal, is_open
+from caffelite.ir.tensor import Expr, Formula, Tensor, channels_last, dense_strides, is_one, leaves
+from caffelite.ir.window import Window
 
 
 def _common_shape(tensors: Sequence[Tensor]) -> Shape:
     shape = tensors[0].shape
-    for tensor in tensors:
-        if tensor.shape != shape:
-            assert tensor.ndim == len(shape), "operands need the same number of axes; see Tensor.along"
-            shape = tuple(own if size == 1 else size for size, own in zip(shape, tensor.shape))
+    for tensor in tensors[1:]:
+        assert tensor.ndim == len(shape), "operands need the same number of axes; see Tensor.along"
+        shape = tuple(
+            b if is_one(a) or (is_open(a) and not is_one(b) and a != b and a == 1) else a
+            for a, b in zip(shape, tensor.shape)
+        )
     return shape
 
 
@@ -66,42 +31,42 @@ def _squared_tensor(expr: Expr) -> Tensor | None:
     return None
 
 
+def _image(x: Tensor, channels: int, size: Shape, dtype: Any = np.float32) -> Tensor:
+    return Tensor.empty((x.shape[0], channels, *size), channels_last(x.ndim), dtype)
+
+
 class Plan:
-    """A list of operations on tensors. Write each tensor once, and record freely: what nothing needs is dropped."""
+    """A list of operations. Each method records one and returns its result. What nothing needs is dropped later."""
 
-    def __init__(self, parameters: Parameters | None = None) -> None:
-        self.parameters = parameters or Parameters(keep_derived=False)
-        self.ops: list[Op] = []
+    def __init__(self) -> None:
+        self.ops: list[op.Operation] = []
         self.owner = 0  # the layer being recorded
+        self.accuracy: op.Accuracy = "local"  # that its convolutions need
 
-    def parameter(self, blob: Blob) -> Tensor:
-        return self.parameters.tensor(blob.values, blob.shape)
+    def add(self, operation: op.Operation) -> Tensor:
+        """Record an operation, and return its result. That of an empty operand is zeros, which spares the kernels."""
+        result, *others = operation.writes
+        if all(tensor.size for tensor in (result, *operation.reads)):
+            self.append(operation)
+        elif result not in operation.reads:
+            for tensor in (result, *others):
+                self.assign(tensor, 0)
+        return result
 
-    def derived(self, name: Hashable, sources: Sequence[Tensor], build: Callable[[Plan], Tensor]) -> Tensor:
-        """A new tensor made from `sources` alone. If they are parameters, it is made again only when they change."""
-        store = self.parameters
-        if not all(map(store.caches, sources)):
-            return build(self)
-        key = (name, *(source.identity for source in sources))
-        if key in store.derived:
-            return store.derived[key]
-        return store.cache(key, {mirror for source in sources for mirror in store.sources[source.buffer]}, build)
+    def append(self, operation: op.Operation) -> None:
+        operation.owner = self.owner
+        self.ops.append(operation)
+
+    # Pointwise work
 
     def compute(self, expr: Expr, order: Sequence[int] | None = None) -> Tensor:
         """A new tensor of the formula's values, laid out in `order` or else like its first full-sized operand."""
         operands = leaves(expr)
         shape = _common_shape(operands)
         if order is None:
-            order = next((operand.order for operand in operands if operand.shape == shape), None)
+            order = next((operand.order for operand in operands if always_equal(operand.shape, shape)), None)
         result = Tensor.empty(shape, order)
-        result.density = expr.density if isinstance(expr, Tensor) else 1.0
-        self._statement("store", result, expr, shape, operands)
-        return result
-
-    def compute_cheaply(self, expr: Expr) -> Tensor:
-        """Like `compute`, for a formula that costs less than storing its result for the backward pass."""
-        result = self.compute(expr)
-        result.recipe = recalled(expr)
+        self.assign(result, expr)
         return result
 
     def full(self, shape: Iterable[int], value: float, order: Sequence[int] | None = None) -> Tensor:
@@ -111,15 +76,13 @@ class Plan:
 
     def assign(self, target: Tensor, expr: Expr | float) -> None:
         """Overwrite a view. The formula may read that same view, but no other view that overlaps it."""
-        self._statement("store", target, expr, target.shape, leaves(expr))
+        self.append(op.Statement(target, "store", expr, target.shape))
 
     def assign_part(self, target: Tensor, expr: Expr | float) -> None:
         """Write one of the separate parts of a new tensor. Unlike `assign`, this need not wait for the other parts."""
-        self._statement("part", target, expr, target.shape, leaves(expr))
+        self.append(op.Statement(target, "part", expr, target.shape))
 
-    def _statement(self, kind: Any, target: Tensor, expr: Expr | float, shape: Shape, operands: list[Tensor]) -> None:
-        reads = [operand.broadcast(shape) for operand in operands if operand.buffer is not NOWHERE]
-        self.ops.append(Statement(kind, target, expr, shape, reads, self.owner))
+    # Reductions
 
     def channel_sum(self, expr: Expr) -> Tensor:
         """The sum over all axes but 1, as a vector. It is taken in the pass that makes the operands."""
@@ -130,41 +93,45 @@ class Plan:
         both = self._reduce_channels("moments", expr, (2,))
         return both.view(both.shape[1:], (1,)), both.view(both.shape[1:], (1,), both.shape[1])
 
-    def _reduce_channels(self, kind: str, expr: Expr, rows: Shape) -> Tensor:
-        operands = leaves(expr)
-        shape = _common_shape(operands)
+    def _reduce_channels(self, kind: Any, expr: Expr, rows: Shape) -> Tensor:
+        shape = _common_shape(leaves(expr))
         if 0 in shape:
             return self.full((*rows, shape[1]), 0)
         result = Tensor.empty((*rows, shape[1]))
-        self._statement(kind, result, expr, shape, operands)
+        self.append(op.Statement(result, kind, expr, shape))
         return result
 
     def sum(self, expr: Expr, axes: Iterable[int]) -> Tensor:
         """The sum over `axes`, which stay with size 1."""
         return self._reduce("sum", expr, set(axes))
 
+    def total(self, expr: Expr) -> Tensor:
+        """The sum of all values, with no axes."""
+        return self.reshape(self.sum(expr, range(leaves(expr)[0].ndim)), ())
+
     def max(self, expr: Expr, axes: Iterable[int]) -> Tensor:
         """The largest value over `axes`, which stay with size 1."""
         return self._reduce("max", expr, set(axes))
 
-    def _reduce(self, kind: str, expr: Expr, axes: set[int]) -> Tensor:
-        if kind == "sum" and (root := _squared_tensor(expr)) and any(root.shape[axis] > 1 for axis in axes):
+    def _reduce(self, kind: Any, expr: Expr, axes: set[int]) -> Tensor:
+        if kind == "sum" and (root := _squared_tensor(expr)) and not all(is_one(root.shape[axis]) for axis in axes):
             kind, expr = "squares", root
-        tensor = self.dense(expr) if isinstance(expr, Tensor) else self.compute(expr)
-        if not tensor.size:
-            return self.full((1 if axis in axes else size for axis, size in enumerate(tensor.shape)), 0)
-        while left := [axis for axis in tensor.order if axis in axes and tensor.shape[axis] != 1]:
+        tensor = expr if isinstance(expr, Tensor) else self.compute(expr)
+        order = tensor.order
+        tensor = self.dense(tensor, order)
+        while left := [axis for axis in order if axis in axes and not is_one(tensor.shape[axis])]:
             run = next(left[:end] for end in range(len(left), 0, -1) if tensor.stride_over(left[:end]) is not None)
             shape = [1 if axis in run else size for axis, size in enumerate(tensor.shape)]
-            source, tensor = tensor, Tensor.empty(shape, tensor.order)
-            self.native(reduce_axis(kind, source, run, tensor), [source], [tensor])
+            tensor = self.add(op.Reduce(Tensor.empty(shape, order), kind, tensor, tuple(run)))
             kind = "max" if kind == "max" else "sum"
         return tensor
+
+    # Layouts
 
     def dense(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """The tensor with no gaps, in `order` or in the order that it has."""
         order = tensor.order if order is None else order
-        if tensor.stride_over(order) == 1 or tensor.size <= 1:
+        if tensor.is_contiguous(order) or (not is_open(tensor.size) and tensor.size <= 1):
             return tensor.view(tensor.shape, dense_strides(tensor.shape, order))
         return self.compute(tensor, order)
 
@@ -173,8 +140,8 @@ class Plan:
         return self.dense(tensor, range(tensor.ndim))
 
     def channels_last(self, tensor: Tensor) -> Tensor:
-        """The tensor with axis 1 innermost, which the spatial kernels and per-channel formulas want."""
-        if tensor.ndim > 1 and tensor.strides[1] == 1 and tensor.stride_over(channels_last(tensor.ndim)[:-1]):
+        """The tensor with axis 1 innermost, which formulas with a constant for each channel want."""
+        if tensor.ndim > 1 and tensor.is_innermost(1) and tensor.stride_over(channels_last(tensor.ndim)[:-1]):
             return tensor
         return self.dense(tensor, channels_last(tensor.ndim))
 
@@ -185,18 +152,76 @@ class Plan:
         assert result is not None
         return result
 
-    def host(self, function: Callable[..., None], reads: Sequence[Tensor], writes: Sequence[Tensor] = ()) -> None:
-        """Call `function(*reads, *writes)` with strided NumPy views on each pass. It must fill all of `writes`."""
-        self.ops.append(Host(function, list(reads), list(writes), self.owner))
+    # Products
 
-    def native(
-        self,
-        lower: Callable[[Any], Sequence[Call]],
-        reads: Sequence[Tensor],
-        writes: Sequence[Tensor],
-        columns: Shape | None = None,
-    ) -> None:
-        if writes[0].size and all(tensor.size for tensor in reads):
-            self.ops.append(Native(lower, list(reads), list(writes), columns, self.owner))
-        else:
-            self.assign(writes[0], 0)
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """[rows, depth] times [depth, columns], as a contiguous tensor. Pass `.T` views freely."""
+        assert a.shape[1] == b.shape[0]
+        return self.add(op.MatMul(Tensor.empty((a.shape[0], b.shape[1])), a, b))
+
+    def convolve(self, x: Tensor, weights: Tensor, window: Window, groups: int = 1) -> Tensor:
+        result = _image(x, weights.shape[0], window.output_size(x.shape[2:]))
+        return self.add(op.Conv(result, x, weights, window, groups, self.accuracy))
+
+    def convolve_transposed(self, y: Tensor, weights: Tensor, window: Window, groups: int, size: Shape) -> Tensor:
+        """The gradient of `convolve` for an input of spatial `size`."""
+        result = _image(y, weights.shape[1] * groups, size)
+        return self.add(op.ConvTransposed(result, y, weights, window, groups, self.accuracy))
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, window: Window, groups: int = 1) -> Tensor:
+        result = Tensor.empty((dy.shape[1], x.shape[1] // groups, *window.kernel))
+        return self.add(op.ConvWeightGradient(result, x, dy, window, groups, self.accuracy))
+
+    # Windows. The caller gives the result's spatial size, since Caffe rounds it in ways of its own.
+
+    def sum_pool(self, x: Tensor, window: Window, size: Shape) -> Tensor:
+        """The sum of each window. What lies outside the image counts as 0."""
+        return self.add(op.Pool(_image(x, x.shape[1], size), x, window, None))
+
+    def max_pool(self, x: Tensor, window: Window, size: Shape) -> tuple[Tensor, Tensor]:
+        """The maximum of each window, and the switches: each one's position in its plane, as int32."""
+        switches = _image(x, x.shape[1], size, np.int32)
+        return self.add(op.Pool(_image(x, x.shape[1], size), x, window, switches)), switches
+
+    def unpool(self, y: Tensor, window: Window, size: Shape, switches: Tensor | None = None) -> Tensor:
+        """The gradient of `sum_pool`, or with its switches that of `max_pool`, for an input of spatial `size`."""
+        return self.add(op.Unpool(_image(y, y.shape[1], size), y, window, switches))
+
+    def unfold(self, x: Tensor, window: Window, size: Shape) -> Tensor:
+        return self.add(op.Unfold(Tensor.empty((x.shape[0], x.shape[1] * window.taps, *size)), x, window))
+
+    def fold(self, columns: Tensor, window: Window, size: Shape) -> Tensor:
+        return self.add(op.Fold(_image(columns, columns.shape[1] // window.taps, size), columns, window))
+
+    def channel_window_sum(self, x: Tensor, size: int, squares: bool = False) -> Tensor:
+        return self.add(op.ChannelWindowSum(_image(x, x.shape[1], x.shape[2:]), x, size, squares))
+
+    # Indices
+
+    def gather(self, table: Tensor, indices: Tensor) -> Tensor:
+        """A row of the table for each index."""
+        order = (0, *(axis for axis in table.order if axis))
+        return self.add(op.Gather(Tensor.empty((indices.size, *table.shape[1:]), order), table, indices))
+
+    def gather_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """One value along `axis` for each index. `indices` has the shape of `x`, but size 1 on that axis."""
+        return self.add(op.GatherAlong(Tensor.empty(indices.shape, x.order), x, indices, axis))
+
+    def scatter_add(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
+        self.add(op.ScatterAdd(table, indices, rows))
+
+    def limit_row_norms(self, matrix: Tensor, limit: float) -> None:
+        self.add(op.LimitRowNorms(matrix, limit))
+
+    # Python
+
+    def host(self, function: Callable[..., None], reads: Sequence[Tensor], writes: Sequence[Tensor] = ()) -> None:
+        """Call `function(*reads, *writes)` with strided NumPy views on each pass. It must fill all of `writes`.
+
+        Let it take sizes from its arrays: one that it remembers from planning ties the plan to that input size.
+        """
+        self.append(op.Host(list(writes), function, list(reads)))
+
+    def check(self, is_valid: Expr, explain: Callable[..., object], reads: Sequence[Tensor]) -> None:
+        """After each pass in which the condition fails anywhere, call `explain(*reads)`, which raises the error."""
+        self.append(op.Check(self.total(Formula("where", is_valid, 0, 1)), explain, list(reads)))

@@ -7,26 +7,23 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from caffelite.blob import Array, Shape, aligned_zeros
+from caffelite.ir.sizes import Size, always_equal, is_open, key, present, rank
+
+FLOAT32 = np.dtype(np.float32)
 
 
 class Buffer:
-    """`size` floats. It has memory of its own only if it must outlive a program; otherwise it borrows some."""
+    """`size` values of one type. Unless it is made over an array, a back end decides where it lies."""
 
-    __slots__ = ("address", "external", "memory", "refresh", "size")
+    __slots__ = ("__weakref__", "dtype", "external", "memory", "size", "version")
 
-    def __init__(self, size: int, memory: Array | None = None) -> None:
-        self.size, self.memory = size, memory
-        self.address = 0 if memory is None else memory.ctypes.data
+    def __init__(self, size: int, dtype: DTypeLike = FLOAT32, memory: Array | None = None) -> None:
+        self.size, self.dtype, self.memory = size, np.dtype(dtype), memory
         self.external = memory is not None  # someone else sees it, so no write to it is dropped
-        self.refresh: Callable[[], None] | None = None  # brings a cache of the parameters up to date
-
-    def own_memory(self) -> Array:
-        if self.memory is None:
-            self.memory = aligned_zeros(self.size)
-            self.address = self.memory.ctypes.data
-        return self.memory
+        self.version: int | None = None  # a parameter's changes with its values, so that they can be cached
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Expr, Expr | float], Expr]:
@@ -63,12 +60,17 @@ class Formula(Expr):
         self.name, self.operands = name, operands
 
 
+def is_one(size: int) -> bool:
+    """An open size never counts as 1, so that a plan has one form whether or not it is."""
+    return not is_open(size) and size == 1
+
+
 def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     """Strides with no gaps, for axes that `order` lists from the outermost to the innermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step *= shape[axis] or 1
+        step *= shape[axis] if is_open(shape[axis]) else shape[axis] or 1
     return tuple(strides)
 
 
@@ -77,32 +79,29 @@ def channels_last(axes: int) -> Shape:
 
 
 class Tensor(Expr):
-    """A view in Caffe's axis order. The strides, in floats, say how it lies in memory."""
+    """A view in Caffe's axis order. The strides and the offset, in values, say how it lies in its buffer."""
 
-    __slots__ = ("_array", "buffer", "density", "offset", "recipe", "shape", "size", "strides")
+    __slots__ = ("_identity", "buffer", "offset", "shape", "strides")
 
-    def __init__(self, buffer: Buffer, shape: Shape, strides: Shape, offset: int = 0, density: float = 1.0) -> None:
+    def __init__(self, buffer: Buffer, shape: Shape, strides: Shape, offset: int = 0) -> None:
         self.buffer, self.shape, self.strides, self.offset = buffer, shape, strides, offset
-        self.size = math.prod(shape)
-        self.recipe: Expr | None = None  # a formula by which to compute it again, so that it need not be kept
-        self._array: Array | None = None
-        self.density = density  # a guess at the share of values that are not zero; it only guides the cost model
+        self._identity: tuple[Any, ...] = ()
 
     @staticmethod
-    def empty(shape: Iterable[int], order: Sequence[int] | None = None) -> Tensor:
+    def empty(shape: Iterable[int], order: Sequence[int] | None = None, dtype: DTypeLike = FLOAT32) -> Tensor:
         shape = tuple(shape)
-        return Tensor(Buffer(math.prod(shape)), shape, dense_strides(shape, order or range(len(shape))))
+        return Tensor(Buffer(math.prod(shape), dtype), shape, dense_strides(shape, order or range(len(shape))))
 
     @staticmethod
     def over(memory: Array, shape: Shape) -> Tensor:
         """A view of memory from `aligned_zeros`."""
-        return Tensor(Buffer(math.prod(shape), memory), shape, dense_strides(shape, range(len(shape))))
+        return Tensor(Buffer(math.prod(shape), memory.dtype, memory), shape, dense_strides(shape, range(len(shape))))
 
     @staticmethod
-    def of(values: Any) -> Tensor:
+    def of(values: Any, dtype: DTypeLike = FLOAT32) -> Tensor:
         """A copy of values that are known while planning. Write to its `array()` to change them between passes."""
         values = np.asarray(values)
-        memory = aligned_zeros(values.size)
+        memory = aligned_zeros(values.size, dtype)
         memory[:] = values.ravel()
         return Tensor.over(memory, values.shape)
 
@@ -111,16 +110,26 @@ class Tensor(Expr):
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def order(self) -> Shape:
         """The axes from the outermost in memory to the innermost."""
-        return tuple(sorted(range(self.ndim), key=lambda axis: (-self.strides[axis], self.shape[axis] == 1)))
+        return tuple(sorted(range(self.ndim), key=lambda axis: (-rank(self.strides[axis]), is_one(self.shape[axis]))))
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.buffer, self.offset, self.shape, self.strides
+        """Equal for two tensors that show the same elements in the same way."""
+        if not self._identity:
+            self._identity = self.buffer, key(self.offset), key(self.shape), key(self.strides)
+        return self._identity
+
+    def is_innermost(self, axis: int) -> bool:
+        return is_one(self.strides[axis])
 
     def view(self, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> Tensor:
-        return Tensor(self.buffer, tuple(shape), tuple(strides), self.offset + offset, self.density)
+        return Tensor(self.buffer, tuple(shape), tuple(strides), self.offset + offset)
 
     def transpose(self, *axes: int) -> Tensor:
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
@@ -130,17 +139,19 @@ class Tensor(Expr):
         return self.transpose(*reversed(range(self.ndim)))
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
-        last = start + (length - 1) * step
-        assert length == 0 or (length > 0 and min(start, last) >= 0 and max(start, last) < self.shape[axis])
+        first, count, limit = present(start), present(length), present(self.shape[axis])
+        assert count == 0 or (count > 0 and 0 <= first < limit and 0 <= first + (count - 1) * present(step) < limit)
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
         return self.view(shape, strides, start * self.strides[axis])
 
     def broadcast(self, shape: Shape) -> Tensor:
-        if shape == self.shape:
+        if shape is self.shape or always_equal(shape, self.shape):
             return self
-        assert len(shape) == self.ndim and all(own in (1, size) for own, size in zip(self.shape, shape))
-        return self.view(shape, (step * (own == size) for own, size, step in zip(self.shape, shape, self.strides)))
+        assert len(shape) == self.ndim
+        spread = [not always_equal(own, size) and (is_one(own) or own != size) for own, size in zip(self.shape, shape)]
+        assert all(own == 1 for own, spreads in zip(self.shape, spread) if spreads)
+        return self.view(shape, (0 if spreads else step for spreads, step in zip(spread, self.strides)))
 
     def along(self, axis: int, axes: int) -> Tensor:
         """This tensor placed at `axis` among `axes` axes, to broadcast over the others: a bias is `along(1, 4)`."""
@@ -149,27 +160,34 @@ class Tensor(Expr):
 
     def stride_over(self, axes: Sequence[int]) -> int | None:
         """The one stride that steps through these axes, outermost first, or None if there is none."""
-        stride, extent = None, 1
+        stride, end = None, 0
         for axis in reversed(axes):
-            if self.shape[axis] != 1:
+            if not is_one(self.shape[axis]):
                 if stride is None:
                     stride = self.strides[axis]
-                elif self.strides[axis] != stride * extent:
+                elif not always_equal(self.strides[axis], end):
                     return None
-                extent *= self.shape[axis]
-        return int(any(self.strides[axis] for axis in axes)) if stride is None else stride
+                end = self.strides[axis] * self.shape[axis]
+        return int(any(rank(self.strides[axis]) for axis in axes)) if stride is None else stride
+
+    def is_contiguous(self, axes: Sequence[int]) -> bool:
+        """Whether these axes, outermost first, step through memory with no gap."""
+        return always_equal(self.stride_over(axes), 1)
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         """The same values in another shape, if a view can show them."""
         assert math.prod(shape) == self.size
-        if shape == self.shape:
+        if always_equal(shape, self.shape):
             return self
         strides = list(dense_strides(shape, range(len(shape))))
         old, new = 0, 0
         while self.size and old < self.ndim and new < len(shape):
             old_end, new_end = old + 1, new + 1  # the fewest axes on each side that hold the same count
-            while (gap := math.prod(self.shape[old:old_end]) - math.prod(shape[new:new_end])) != 0:
-                old_end, new_end = old_end + (gap < 0), new_end + (gap > 0)
+            while not always_equal(gap := math.prod(self.shape[old:old_end]) - math.prod(shape[new:new_end]), 0):
+                grows_old = new_end == len(shape) or (rank(gap) < 0 and old_end < self.ndim)
+                if grows_old and old_end == self.ndim:
+                    break
+                old_end, new_end = old_end + grows_old, new_end + (not grows_old)
             stride = self.stride_over(range(old, old_end))
             if stride is None:
                 return None
@@ -177,16 +195,21 @@ class Tensor(Expr):
             old, new = old_end, new_end
         return self.view(shape, strides)
 
-    def array(self) -> Array:
-        """A NumPy view of the buffer's own memory."""
-        if self._array is None:
-            self._array = self.array_in(self.buffer.own_memory())
-        return self._array
+    def at(self, value_of: Callable[[int], int]) -> Tensor:
+        """This view with a number for each open size."""
+        if not is_open(self.buffer.size) and Size not in map(type, (self.offset, *self.shape, *self.strides)):
+            return self
+        shape, strides = tuple(map(value_of, self.shape)), tuple(map(value_of, self.strides))
+        return Tensor(self.buffer, shape, strides, value_of(self.offset))
 
-    def array_in(self, memory: Array) -> Array:
+    def array(self, memory: Array | None = None) -> Array:
+        """A NumPy view of the buffer's memory, or of other memory that holds the buffer's values."""
+        dtype = self.buffer.dtype
         if not self.size:
-            return np.empty(self.shape, np.float32)
-        return np.ndarray(self.shape, np.float32, memory, 4 * self.offset, tuple(4 * step for step in self.strides))
+            return np.empty(self.shape, dtype)
+        memory = self.buffer.memory if memory is None else memory
+        strides = [dtype.itemsize * step for step in self.strides]
+        return np.ndarray(self.shape, dtype, memory, dtype.itemsize * self.offset, strides)
 
 
 def leaves(expr: Expr | float) -> list[Tensor]:
@@ -195,8 +218,8 @@ def leaves(expr: Expr | float) -> list[Tensor]:
     return [expr] if isinstance(expr, Tensor) else []
 
 
-def recalled(expr: Any) -> Expr:
-    """The formula with each tensor that has a recipe replaced by it."""
+def substituted(expr: Any, replace: Callable[[Tensor], Expr]) -> Any:
+    """The formula with `replace(tensor)` in place of each tensor."""
     if isinstance(expr, Formula):
-        return Formula(expr.name, *map(recalled, expr.operands))
-    return expr.recipe or expr if isinstance(expr, Tensor) else expr
+        return Formula(expr.name, *(substituted(operand, replace) for operand in expr.operands))
+    return replace(expr) if isinstance(expr, Tensor) else expr

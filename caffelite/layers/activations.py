@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import (
+from caffelite.blob import Shape
+from caffelite.errors import require
+from caffelite.ir import (
     Expr,
     Plan,
     Tensor,
@@ -14,14 +16,11 @@ from caffelite.backends.cpu import (
     maximum,
     minimum,
     power,
-    recalled,
     sigmoid,
     sign,
     tanh,
     where,
 )
-from caffelite.blob import Shape
-from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
 from caffelite.layers.traits import Trait
@@ -40,18 +39,7 @@ class ReLU(Pointwise):
         return where(x > 0, x, self.slope * x) if self.slope else maximum(x, 0)
 
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
-        return where((recalled(x) if self.slope < 0 or x.recipe else y) > 0, dy, self.slope * dy if self.slope else 0)
-
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        (y,) = super().forward(plan, tensors)
-        y.density = 1 if self.slope else 0.5
-        return [y]
-
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Sequence[Tensor | None]:
-        (dx,) = super().backward(plan, tensors, diffs)
-        assert dx is not None
-        dx.density = diffs[0].density * tensors.tops[0].density
-        return [dx]
+        return where((x if self.slope < 0 else y) > 0, dy, self.slope * dy if self.slope else 0)
 
 
 @register("PReLU")

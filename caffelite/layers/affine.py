@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import Expr, Plan, Tensor, recalled
 from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -44,7 +48,7 @@ class _Broadcasting(PlannedLayer):
         """The sum over the axes that the operand is broadcast along."""
         x, operand, *_ = tensors.bottoms + tensors.params
         axis = self.start_axis(x.shape, operand.shape)
-        if (axis, operand.ndim) == (1, 1) and x.strides[1] == 1:
+        if (axis, operand.ndim) == (1, 1) and x.is_innermost(1):
             return plan.channel_sum(terms)
         others = [other for other in range(x.ndim) if not axis <= other < axis + operand.ndim]
         return plan.reshape(plan.sum(terms, others), operand.shape)
@@ -68,14 +72,13 @@ class Scale(_Broadcasting):
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         scale, *bias = self._placed(tensors)
         x = tensors.bottoms[0]
-        compute = plan.compute_cheaply if x.recipe and len(tensors.bottoms) == 1 else plan.compute
-        return [compute(x * scale + bias[0] if bias else x * scale)]
+        return [plan.compute(x * scale + bias[0] if bias else x * scale)]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         x, (dy,) = tensors.bottoms[0], diffs
         return [
             plan.compute(dy * self._placed(tensors)[0]),
-            *(self._collapse(plan, tensors, terms) for terms in (dy * recalled(x), dy)),
+            *(self._collapse(plan, tensors, terms) for terms in (dy * x, dy)),
         ]
 
 
@@ -111,11 +114,11 @@ class Axpy(PlannedLayer):
         )
         return [x]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         a, x, y = tensors.bottoms
         tensors.saved = plan.reshape(a, a.shape[:2]).along(0, x.ndim)
         return [plan.compute(x * tensors.saved + y)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
         (a, x, _), (dy,) = tensors.bottoms, diffs
         return [plan.reshape(plan.sum(dy * x, range(2, x.ndim)), a.shape), plan.compute(dy * tensors.saved), dy]

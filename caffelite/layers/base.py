@@ -31,6 +31,11 @@ def canonical_axis(axis: int, shape: Shape, field: str = "axis") -> int:
     return axis % len(shape)
 
 
+def all_equal(shapes: Sequence[Any]) -> bool:
+    """A set would do this too, but would fix each open size at its present value."""
+    return all(shape == shapes[0] for shape in shapes[1:])
+
+
 class BaseLayer:
     """A layer's settings and parameters. The constructor reads and checks the message, whose `phase` is set."""
 
@@ -106,5 +111,4 @@ class EagerLayer(BaseLayer):
 def overwrite(blob: Blob, values: Array) -> None:
     """Give a top the shape and the values of an array."""
     blob.resize(checked_shape(values.shape))
-    blob.values.pending = None
-    blob.data[...] = values
+    blob.values.overwrite(blob.shape)[...] = values

@@ -6,10 +6,17 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from caffelite.backends.cpu import Expr, Plan, Tensor, maximum, where
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.layers.base import MANY, canonical_axis, register
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+    maximum,
+    where,
+)
+from caffelite.ir.sizes import rank
+from caffelite.layers.base import MANY, all_equal, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import EltwiseParameter, LayerParameter
@@ -28,7 +35,7 @@ def join(plan: Plan, parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0]
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    whole = Tensor.empty(shape, max(parts, key=lambda part: part.size).order)
+    whole = Tensor.empty(shape, max(parts, key=lambda part: rank(part.size)).order)
     for place, part in zip(cut(whole, axis, [part.shape[axis] for part in parts]), parts):
         plan.assign_part(place, part)
     return whole
@@ -71,8 +78,8 @@ class Concat(PlannedLayer):
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0])
-        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in bottoms}
-        require(len(others) == 1, f"the bottoms may differ only along axis {axis}, but they are {bottoms}")
+        others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in bottoms]
+        require(all_equal(others), f"the bottoms may differ only along axis {axis}, but they are {bottoms}")
         return [(*bottoms[0][:axis], sum(shape[axis] for shape in bottoms), *bottoms[0][axis + 1 :])]
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
@@ -97,7 +104,7 @@ class Eltwise(PlannedLayer):
         require(not settings.coeff or self.operation != EltwiseParameter.PROD, "a product takes no coefficients")
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        require(len(set(bottoms)) == 1, f"the bottoms must have one shape, not {bottoms}")
+        require(all_equal(bottoms), f"the bottoms must have one shape, not {bottoms}")
         return bottoms[:1]
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:

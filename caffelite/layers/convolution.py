@@ -6,10 +6,14 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from caffelite.backends.cpu import Plan, Tensor, Window, convolve, convolve_transposed, fold, unfold, weight_gradient
-from caffelite.blob import Shape, checked_shape
+from caffelite.blob import Shape, require_valid
 from caffelite.errors import require
-from caffelite.layers.base import MANY, canonical_axis, register
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    Window,
+)
+from caffelite.layers.base import MANY, all_equal, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.settings import read_window
 from caffelite.layers.traits import Trait
@@ -42,8 +46,10 @@ class _Sliding(PlannedLayer):
 
     def _output_size(self, shape: Shape) -> Shape:
         size = self.window.output_size(self._size(shape))
-        require(min(size, default=1) > 0, f"the bottom {shape} is smaller than the kernel {self.window.extent}")
-        checked_shape(shape[: self.axis + 1] + self.window._replace(pad=(0,) * len(size)).input_size(size))
+        require(
+            all(length > 0 for length in size), f"the bottom {shape} is smaller than the kernel {self.window.extent}"
+        )
+        require_valid(shape[: self.axis + 1] + self.window._replace(pad=(0,) * len(size)).input_size(size))
         return size
 
     def _images(self, plan: Plan, tensor: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ class Convolution(_Sliding):
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         shape, size = bottoms[0], self._output_size(bottoms[0])
-        require(len(set(bottoms)) == 1, f"the bottoms must have one shape, not {bottoms}")
+        require(all_equal(bottoms), f"the bottoms must have one shape, not {bottoms}")
         channels = shape[self.axis]
         require(
             channels == self.channels,
@@ -94,11 +100,11 @@ class Convolution(_Sliding):
         return plan.reshape(tensors.params[0], self._filter_counts() + self._window.kernel)
 
     def _apply(self, plan: Plan, x: Tensor, weights: Tensor) -> Tensor:
-        return convolve(plan, x, weights, self._window, self.groups)
+        return plan.convolve(x, weights, self._window, self.groups)
 
     def _gradients(self, plan: Plan, x: Tensor, dy: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        dx = convolve_transposed(plan, dy, weights, self._window, self.groups, x.shape[2:])
-        return dx, weight_gradient(plan, x, dy, self._window, self.groups)
+        dx = plan.convolve_transposed(dy, weights, self._window, self.groups, x.shape[2:])
+        return dx, plan.weight_gradient(x, dy, self._window, self.groups)
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         tops = [self._apply(plan, self._images(plan, x), self._weights(plan, tensors)) for x in tensors.bottoms]
@@ -139,7 +145,7 @@ class Deconvolution(Convolution):
     def _output_size(self, shape: Shape) -> Shape:
         size = self.window.input_size(self._size(shape))
         require(
-            min(size + self._size(shape), default=1) > 0,
+            all(length > 0 for length in size + self._size(shape)),
             f"the pad {self.window.pad} leaves nothing of the bottom {shape}",
         )
         return size
@@ -148,11 +154,11 @@ class Deconvolution(Convolution):
         return super().flops(tops, bottoms)
 
     def _apply(self, plan: Plan, x: Tensor, weights: Tensor) -> Tensor:
-        return convolve_transposed(plan, x, weights, self._window, self.groups, self._window.input_size(x.shape[2:]))
+        return plan.convolve_transposed(x, weights, self._window, self.groups, self._window.input_size(x.shape[2:]))
 
     def _gradients(self, plan: Plan, x: Tensor, dy: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        dx = convolve(plan, dy, weights, self._window, self.groups)
-        return dx, weight_gradient(plan, dy, x, self._window, self.groups)
+        dx = plan.convolve(dy, weights, self._window, self.groups)
+        return dx, plan.weight_gradient(dy, x, self._window, self.groups)
 
 
 @register("Im2col")
@@ -165,9 +171,9 @@ class Im2col(_Sliding):
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         x = self._images(plan, tensors.bottoms[0])
-        unfolded = unfold(plan, x, self._window, self._window.output_size(x.shape[2:]))
+        unfolded = plan.unfold(x, self._window, self._window.output_size(x.shape[2:]))
         return [plan.reshape(unfolded, tensors.top_shapes[0])]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         x, dy = self._images(plan, tensors.bottoms[0]), self._images(plan, diffs[0])
-        return [plan.reshape(fold(plan, dy, self._window, x.shape[2:]), tensors.bottoms[0].shape)]
+        return [plan.reshape(plan.fold(dy, self._window, x.shape[2:]), tensors.bottoms[0].shape)]

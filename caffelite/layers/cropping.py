@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.branching import cut, join, zero_gradients
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
@@ -40,11 +43,8 @@ class Slice(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         shape = bottoms[0]
         axis = canonical_axis(self.axis, shape)
-        lengths = (
-            np.diff([0, *self.points, shape[axis]]).tolist()
-            if self.points
-            else [shape[axis] // self.parts] * self.parts
-        )
+        ends = zip([0, *self.points], [*self.points, shape[axis]])
+        lengths = [end - start for start, end in ends] if self.points else [shape[axis] // self.parts] * self.parts
         how = f"at {self.points}" if self.points else f"into {self.parts} equal parts"
         require(
             lengths[-1] >= 0 and sum(lengths) == shape[axis], f"axis {axis} of the bottom {shape} cannot be cut {how}"
@@ -77,7 +77,10 @@ class Crop(PlannedLayer):
         require(len(shape) == len(reference), f"the bottoms {shape} and {reference} need the same number of axes")
         size = shape[:axis] + reference[axis:]
         offsets = self.offsets(shape, size)
-        require(all(np.add(offsets, size) <= shape), f"a crop of {size} at {offsets} does not fit the bottom {shape}")
+        require(
+            all(start + own <= whole for start, own, whole in zip(offsets, size, shape)),
+            f"a crop of {size} at {offsets} does not fit the bottom {shape}",
+        )
         return [size]
 
     def _part(self, whole: Tensor, size: Shape) -> Tensor:
@@ -107,7 +110,9 @@ class CropCenter(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         shape = tuple(length - 2 * margin for length, margin in zip(bottoms[0], self.margins))
         require(len(self.margins) == len(bottoms[0]), f"give one crop_size for each axis of the bottom {bottoms[0]}")
-        require(min(shape, default=1) > 0, f"crop_size {self.margins} leaves nothing of the bottom {bottoms[0]}")
+        require(
+            all(length > 0 for length in shape), f"crop_size {self.margins} leaves nothing of the bottom {bottoms[0]}"
+        )
         return [shape]
 
     def _centre(self, tensor: Tensor) -> Tensor:

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import Plan, Tensor, uniform, where
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    uniform,
+    where,
+)
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
 from caffelite.layers.traits import Trait
@@ -33,9 +38,7 @@ class Dropout(Stochastic):
         if not self.drops:
             return values if self.scale == 1 else plan.compute(values * self.scale)
         x = tensors.bottoms[0]
-        result = plan.compute(values * where(uniform(x, self.key) >= self.ratio, self.scale, 0), x.order)
-        result.density = values.density * (1 - self.ratio)
-        return result
+        return plan.compute(values * where(uniform(x, self.key) >= self.ratio, self.scale, 0), x.order)
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         return [self._thin(plan, tensors, tensors.bottoms[0])]

@@ -6,28 +6,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor, add_rows, take_rows
 from caffelite.blob import Array, BlobVec, Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import MANY, EagerLayer, register
-from caffelite.layers.labels import class_indices
+from caffelite.layers.labels import check_labels
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 
 def _rows_at(plan: Plan, table: Tensor, indices: Tensor) -> Tensor:
-    def check(indices: Array) -> None:
-        class_indices(indices, table.shape[0], what="index")
-
-    plan.host(check, [indices])
-    return take_rows(plan, table, indices)
+    check_labels(plan, indices, table.shape[0], what="index")
+    return plan.gather(table, indices)
 
 
 def _sum_rows(plan: Plan, rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """The gradient of `_rows_at`, for a table of `count` rows."""
     table = plan.full((count, *rows.shape[1:]), 0, (0, *(axis for axis in rows.order if axis)))
-    add_rows(plan, table, indices, rows)
+    plan.scatter_add(table, indices, rows)
     return table
 
 
@@ -62,7 +62,7 @@ class Embed(PlannedLayer):
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         dy = plan.reshape(diffs[0], (tensors.bottoms[0].size, self.outputs))
         gradient = _sum_rows(plan, dy, tensors.bottoms[0], self.inputs)
-        tensors.sparse[gradient] = lambda diff: add_rows(plan, diff, tensors.bottoms[0], dy)
+        tensors.sparse[gradient] = lambda plan, diff: plan.scatter_add(diff, tensors.bottoms[0], dy)
         return [None, gradient, plan.channel_sum(dy)]
 
 
@@ -124,8 +124,7 @@ class Filter(EagerLayer):
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
         for slot, x in enumerate(bottom):
             if propagate_down[slot]:
-                x.gradient.pending = None
-                diff, is_dropped = x.diff, np.ones(x.shape[0], bool)
+                diff, is_dropped = x.gradient.overwrite(x.shape), np.ones(x.shape[0], bool)
                 if slot < len(top):
                     diff[self.kept], is_dropped[self.kept] = top[slot].gradient.read(top[slot].shape), False
                 diff[is_dropped] = 0

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import Plan, Tensor, matmul
 from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -43,18 +46,21 @@ class InnerProduct(PlannedLayer):
     def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
         return 2 * math.prod(tops[0]) * self.inputs
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         (shape,), (weights, *bias) = tensors.top_shapes, tensors.params
         x = tensors.saved = plan.reshape(tensors.bottoms[0], (math.prod(shape[:-1]), self.inputs))
-        y = matmul(plan, x, weights if self.transposed else weights.T)
+        y = plan.matmul(x, weights if self.transposed else weights.T)
         return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, shape)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
-        x, weights = tensors.saved, tensors.params[0]
-        dy = plan.reshape(diffs[0], (x.shape[0], self.outputs))
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
+        (x, dy), weights = self.gradient_factors(plan, tensors, diffs), tensors.params[0]
         bias_gradient = plan.channel_sum(dy)
-        dx = plan.reshape(matmul(plan, dy, weights.T if self.transposed else weights), tensors.bottoms[0].shape)
+        dx = plan.reshape(plan.matmul(dy, weights.T if self.transposed else weights), tensors.bottoms[0].shape)
         return [dx, self.weight_gradient(plan, x, dy), bias_gradient]
 
+    def gradient_factors(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The input and the top's diff as matrices, with a row for each sample."""
+        return tensors.saved, plan.reshape(diffs[0], (tensors.saved.shape[0], self.outputs))
+
     def weight_gradient(self, plan: Plan, x: Tensor, dy: Tensor) -> Tensor:
-        return matmul(plan, x.T, dy) if self.transposed else matmul(plan, dy.T, x)
+        return plan.matmul(x.T, dy) if self.transposed else plan.matmul(dy.T, x)

@@ -6,9 +6,18 @@ import math
 
 import numpy as np
 
-from caffelite.backends.cpu import Tensor
 from caffelite.blob import Array, Shape
 from caffelite.errors import CaffeError, require
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+    maximum,
+    positions,
+    truncate,
+    where,
+)
+from caffelite.ir.sizes import present
 from caffelite.proto.caffe_pb2 import LossParameter
 
 
@@ -22,9 +31,17 @@ def label_shape(scores: Shape, axis: int, labels: Shape) -> Shape:
     return shape
 
 
-def class_numbers(scores: Tensor, axis: int) -> Tensor:
+def class_numbers(scores: Tensor, axis: int) -> Expr:
     """0, 1, 2... along the axis, for formulas to compare with labels."""
-    return Tensor.of(np.arange(scores.shape[axis])).along(axis, scores.ndim)
+    return positions(scores.shape[axis], axis, scores.ndim)
+
+
+def check_labels(plan: Plan, labels: Tensor, classes: int, ignored: int | None = None, what: str = "label") -> None:
+    """Have each pass end with the error of `class_indices`, if there is one."""
+    is_valid = (labels >= 0) & (labels < classes * 1.0) & truncate(labels).equals(labels)
+    if ignored is not None:
+        is_valid |= labels.equals(float(ignored))
+    plan.check(is_valid, lambda values: class_indices(values, present(classes), ignored, what), [labels])
 
 
 def class_indices(labels: Array, classes: int, ignored: int | None = None, what: str = "label") -> Array:
@@ -37,6 +54,11 @@ def class_indices(labels: Array, classes: int, ignored: int | None = None, what:
     return labels.astype(np.intp)
 
 
+def weight_of(dy: Tensor, divisor: Tensor | float, axes: int) -> Expr:
+    """The diff of a loss over its divisor, to broadcast over this many axes."""
+    return dy.along(0, axes) / (divisor.along(0, axes) if isinstance(divisor, Tensor) else divisor)
+
+
 class LossRules:
     """`loss_param`: which label does not count, and what the summed loss is divided by."""
 
@@ -46,7 +68,12 @@ class LossRules:
         if settings.HasField("normalize") and not settings.HasField("normalization"):
             self.mode = LossParameter.VALID if settings.normalize else LossParameter.BATCH_SIZE
 
-    def divisor(self, labels: Array, batch: int) -> int:
+    def counted(self, terms: Expr, labels: Tensor) -> Expr:
+        """The terms, with zeros where the label is ignored."""
+        return terms if self.ignored is None else where(labels.equals(float(self.ignored)), 0, terms)
+
+    def divisor(self, plan: Plan, labels: Tensor, batch: int) -> Tensor | float:
         if self.mode == LossParameter.VALID and self.ignored is not None:
-            return max(1, int(np.count_nonzero(labels != self.ignored)))
-        return max(1, {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}.get(self.mode, labels.size))  # type: ignore[call-overload]
+            return plan.compute(maximum(plan.total(where(labels.equals(float(self.ignored)), 0, 1)), 1))
+        count = {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}.get(self.mode, labels.size)  # type: ignore[call-overload]
+        return max(1, count) * 1.0  # type: ignore[no-any-return]

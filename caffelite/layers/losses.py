@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from caffelite.backends.cpu import Expr, Plan, Tensor, log, maximum, sigmoid, sqrt, where
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.formats.blobs import read_blob
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+    log,
+    maximum,
+    sigmoid,
+    sqrt,
+    where,
+)
 from caffelite.layers.activations import softplus
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
+from caffelite.layers.labels import LossRules, check_labels, class_numbers, label_shape, weight_of
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.softmax import softmax
 from caffelite.layers.traits import Trait
@@ -27,22 +34,13 @@ def _rows(shape: Shape) -> Shape:
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
-def _total(plan: Plan, terms: Expr) -> Tensor:
-    values = terms if isinstance(terms, Tensor) else plan.compute(terms)
-    return plan.reshape(plan.sum(values, range(values.ndim)), ())
-
-
 def _per_sample(x: Tensor) -> float:
     return 1 / max(_rows(x.shape)[0], 1)
 
 
 def _checked_labels(plan: Plan, labels: Tensor, classes: int) -> Tensor:
     """One label for each sample, as a column. Each pass checks them."""
-
-    def check(labels: Array) -> None:
-        class_indices(labels, classes)
-
-    plan.host(check, [labels])
+    check_labels(plan, labels, classes)
     return plan.reshape(labels, (labels.size, 1))
 
 
@@ -67,12 +65,12 @@ class EuclideanLoss(_ElementwiseLoss):
     def differentiable(self, bottom: int) -> bool:
         return True
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Expr]) -> Sequence[Tensor]:
         a, b = tensors.bottoms
         gap = tensors.saved = a - plan.reshape(b, a.shape)
-        return [plan.compute(_total(plan, gap * gap) * (_per_sample(a) / 2))]
+        return [plan.compute(plan.total(gap * gap) * (_per_sample(a) / 2))]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Expr], diffs: list[Tensor]) -> Gradients:
         a, b = tensors.bottoms
         slope = tensors.saved * (diffs[0].along(0, a.ndim) * _per_sample(a))
         return [plan.compute(slope), plan.reshape(plan.compute(-slope), b.shape)]
@@ -84,24 +82,19 @@ class SigmoidCrossEntropyLoss(_ElementwiseLoss):
         super().__init__(message)
         self.rules = LossRules(message.loss_param, LossParameter.BATCH_SIZE)
 
-    def _counted(self, terms: Expr, targets: Tensor) -> Expr:
-        return terms if self.rules.ignored is None else where(targets.equals(float(self.rules.ignored)), 0, terms)
-
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        x, divisor = tensors.bottoms[0], Tensor.empty(())
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor | float]]) -> Sequence[Tensor]:
+        x = tensors.bottoms[0]
         targets = plan.reshape(tensors.bottoms[1], x.shape)
-
-        def count(targets: Array, divisor: Array) -> None:
-            divisor[()] = self.rules.divisor(targets, _rows(x.shape)[0])
-
-        plan.host(count, [targets], [divisor])
+        divisor = self.rules.divisor(plan, targets, _rows(x.shape)[0])
         tensors.saved = targets, divisor
-        return [plan.compute(_total(plan, self._counted(softplus(x) - x * targets, targets)) / divisor)]
+        return [plan.compute(plan.total(self.rules.counted(softplus(x) - x * targets, targets)) / divisor)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor | float]], diffs: list[Tensor]
+    ) -> Gradients:
         x, (targets, divisor) = tensors.bottoms[0], tensors.saved
-        scale = plan.compute(diffs[0] / divisor).along(0, x.ndim)
-        return [plan.compute(self._counted((sigmoid(x) - targets) * scale, targets))]
+        scale = weight_of(diffs[0], divisor, x.ndim)
+        return [plan.compute(self.rules.counted((sigmoid(x) - targets) * scale, targets))]
 
 
 class _SampleLoss(_Loss):
@@ -120,36 +113,30 @@ class _SampleLoss(_Loss):
 
 @register("HingeLoss")
 class HingeLoss(_SampleLoss):
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Expr]) -> Sequence[Tensor]:
         scores = plan.reshape(tensors.bottoms[0], _rows(tensors.bottoms[0].shape))
         is_label = class_numbers(scores, 1).equals(_checked_labels(plan, tensors.bottoms[1], scores.shape[1]))
         side = where(is_label, -1, 1)
         margin = maximum(1 + scores * side, 0)
         squared = self.message.hinge_loss_param.norm == HingeLossParameter.L2
         tensors.saved = 2 * margin * side if squared else where(margin > 0, side, 0)
-        return [plan.compute(_total(plan, margin * margin if squared else margin) * _per_sample(scores))]
+        return [plan.compute(plan.total(margin * margin if squared else margin) * _per_sample(scores))]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Expr], diffs: list[Tensor]) -> Gradients:
         return self._gradients(plan, tensors, diffs[0], tensors.saved)
 
 
 @register("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_SampleLoss):
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Expr]) -> Sequence[Tensor]:
         scores = plan.reshape(tensors.bottoms[0], _rows(tensors.bottoms[0].shape))
-        samples, classes = np.arange(scores.shape[0])[:, None], scores.shape[1]
-        labels, own = plan.reshape(tensors.bottoms[1], samples.shape), Tensor.empty(samples.shape)
-
-        def pick(scores: Array, labels: Array, own: Array) -> None:
-            own[...] = scores[samples, class_indices(labels, classes)]
-
-        plan.host(pick, [scores, labels], [own])
+        labels = _checked_labels(plan, tensors.bottoms[1], scores.shape[1])
         is_label = class_numbers(scores, 1).equals(labels)
-        probability = maximum(own, LEAST_PROBABILITY)
+        probability = maximum(plan.gather_along(scores, labels, 1), LEAST_PROBABILITY)
         tensors.saved = where(is_label, plan.compute(-1 / probability), 0)
-        return [plan.compute(_total(plan, -log(probability)) * _per_sample(scores))]
+        return [plan.compute(plan.total(-log(probability)) * _per_sample(scores))]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Expr], diffs: list[Tensor]) -> Gradients:
         return self._gradients(plan, tensors, diffs[0], tensors.saved)
 
 
@@ -168,7 +155,7 @@ class ContrastiveLoss(_Loss):
         label_shape(_rows(bottoms[0]), 1, bottoms[2])
         return [()]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Expr]]) -> Sequence[Tensor]:
         settings, similar = self.message.contrastive_loss_param, _checked_labels(plan, tensors.bottoms[2], 2) > 0
         a, b = (plan.reshape(x, _rows(x.shape)) for x in tensors.bottoms[:2])
         gap = plan.compute(a - b)
@@ -180,9 +167,9 @@ class ContrastiveLoss(_Loss):
             shortfall = maximum(settings.margin - sqrt(square), 0)
             penalty, push = shortfall * shortfall, shortfall / (sqrt(square) + self.LEAST_DISTANCE)
         tensors.saved = gap, where(similar, 1, -push)
-        return [plan.compute(_total(plan, where(similar, square, penalty)) * (_per_sample(a) / 2))]
+        return [plan.compute(plan.total(where(similar, square, penalty)) * (_per_sample(a) / 2))]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Expr]], diffs: list[Tensor]) -> Gradients:
         gap, pull = tensors.saved
         slope = gap * plan.compute(pull * diffs[0].along(0, 2) * _per_sample(gap))
         return [plan.reshape(plan.compute(own), x.shape) for own, x in zip((slope, -slope), tensors.bottoms)]
@@ -211,26 +198,26 @@ class InfogainLoss(_Loss):
         )
         return [(), bottoms[0]][: len(self.message.top)]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        (scores, labels, *matrix), ignored = tensors.bottoms, self.rules.ignored
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]]) -> Sequence[Tensor]:
+        scores, labels, *matrix = tensors.bottoms
         axis, classes = self.axis % scores.ndim, scores.shape[self.axis]
+        labels = plan.reshape(labels, label_shape(scores.shape, axis, labels.shape))
+        check_labels(plan, labels, classes, self.rules.ignored)
+        rows = plan.gather(plan.reshape(matrix[0] if matrix else self.matrix, (classes, classes)), labels)
         last = (*range(axis), *range(axis + 1, scores.ndim), axis)
-        gains, divisor = Tensor.empty(scores.shape, last), Tensor.empty(())
-
-        def look_up(labels: Array, matrix: Array, gains: Array, divisor: Array) -> None:
-            labels = labels.reshape(gains.shape[:-1])
-            np.take(matrix.reshape(classes, classes), class_indices(labels, classes, ignored), 0, gains, "clip")
-            if ignored is not None:
-                gains[labels == ignored] = 0
-            divisor[()] = self.rules.divisor(labels, math.prod(scores.shape[:axis]))
-
-        plan.host(look_up, [labels, *(matrix or [self.matrix])], [gains.transpose(*last), divisor])
+        by_class = plan.reshape(rows, (scores.shape[each] for each in last)).transpose(
+            *map(last.index, range(scores.ndim))
+        )
+        gains = by_class if self.rules.ignored is None else plan.compute(self.rules.counted(by_class, labels), last)
+        divisor = self.rules.divisor(plan, labels, math.prod(scores.shape[:axis]))
         probabilities = softmax(plan, scores, axis)
         tensors.saved = probabilities, gains, divisor
-        loss = plan.compute(_total(plan, -log(maximum(probabilities, LEAST_PROBABILITY)) * gains) / divisor)
+        loss = plan.compute(plan.total(-log(maximum(probabilities, LEAST_PROBABILITY)) * gains) / divisor)
         return [loss, probabilities][: len(tensors.top_shapes)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]], diffs: list[Tensor]
+    ) -> Gradients:
         probabilities, gains, divisor = tensors.saved
-        scale = plan.compute(diffs[0] / divisor).along(0, gains.ndim)
+        scale = weight_of(diffs[0], divisor, gains.ndim)
         return [plan.compute((probabilities * plan.sum(gains, [self.axis % gains.ndim]) - gains) * scale)]

@@ -5,20 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import (
+from caffelite.blob import Shape
+from caffelite.errors import require
+from caffelite.ir import (
     Expr,
     Plan,
     Tensor,
     Window,
-    channel_window_sum,
     power,
-    recalled,
     sqrt,
-    sum_pool,
     where,
 )
-from caffelite.blob import Shape
-from caffelite.errors import require
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -48,19 +45,21 @@ class LRN(PlannedLayer):
 
     def _local_sum(self, plan: Plan, x: Tensor, squares: bool) -> Tensor:
         if self.across_channels:
-            return channel_window_sum(plan, x, self.size, squares)
+            return plan.channel_window_sum(x, self.size, squares)
         radii = tuple(min(self.size // 2, length) for length in x.shape[2:])
         window = Window(tuple(2 * radius + 1 for radius in radii), (1, 1), radii, (1, 1))
-        return sum_pool(plan, plan.compute(x * x) if squares else x, window, x.shape[2:])
+        return plan.sum_pool(plan.compute(x * x) if squares else x, window, x.shape[2:])
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor]]) -> Sequence[Tensor]:
         x = plan.channels_last(tensors.bottoms[0])
         base = plan.compute(self._local_sum(plan, x, squares=True) * self.weight + self.k)
         factor = plan.compute(power(base, -self.beta))
         tensors.saved = x, base, factor
         return [plan.compute(x * factor)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor]], diffs: list[Tensor]
+    ) -> Gradients:
         x, base, factor = tensors.saved
         direct = plan.compute(factor * diffs[0])
         through_neighbours = self._local_sum(plan, plan.compute(direct * x / base), squares=False)
@@ -98,26 +97,27 @@ class BatchNorm(PlannedLayer):
     def _by_channel(self, plan: Plan, tensor: Tensor) -> Tensor:
         return plan.channels_last(tensor) if tensor.ndim > 1 else plan.reshape(tensor, (tensor.size, 1))
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
         x, (means, variances, weight) = self._by_channel(plan, tensors.bottoms[0]), tensors.params
         if self.uses_stored:
             share = where(weight.equals(0), 0, 1 / weight)
-            mean = plan.derived("mean", tensors.params, lambda plan: plan.compute(means * share))
-            factor = plan.derived(
-                self.eps, tensors.params, lambda plan: plan.compute(1 / sqrt(variances * share + self.eps))
-            )
+            mean, factor = plan.compute(means * share), plan.compute(1 / sqrt(variances * share + self.eps))
         else:
             mean, variance = plan.channel_moments(x)
             factor, count = plan.compute(1 / sqrt(variance + self.eps)), x.size // max(self.channels, 1)
             plan.assign(means, means * self.decay + mean)
             plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
             plan.assign(weight, weight * self.decay + 1)
-        y = plan.compute_cheaply((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
+        y = plan.compute((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
         tensors.saved = y, factor.along(1, x.ndim)
         return [plan.reshape(y, tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
-        (y, factor), dy = map(recalled, tensors.saved), self._by_channel(plan, diffs[0])
+    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]) -> Gradients:
+        """With y = (x - mean) * factor, and means over all axes but the channels:
+
+        dx = (dy - mean(dy) - y * mean(dy * y)) * factor. With stored statistics, both means drop out.
+        """
+        (y, factor), dy = tensors.saved, self._by_channel(plan, diffs[0])
         if self.uses_stored:
             return [plan.reshape(plan.compute(dy * factor), tensors.top_shapes[0])]
         share = 1 / max(math.prod(dy.shape[:1] + dy.shape[2:]), 1)
@@ -126,7 +126,9 @@ class BatchNorm(PlannedLayer):
             plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), tensors.top_shapes[0])
         ]
 
-    def backward_with_fixed_statistics(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward_with_fixed_statistics(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]
+    ) -> Gradients:
         """dx = dy / deviation, as if the mean and the variance did not depend on the batch."""
         y, factor = tensors.saved
         return [plan.reshape(plan.compute(plan.reshape(diffs[0], y.shape) * factor, y.order), tensors.top_shapes[0])]
@@ -151,7 +153,7 @@ class MVN(PlannedLayer):
     def _mean(self, plan: Plan, terms: Expr, shape: Shape) -> Expr:
         return plan.sum(terms, self.axes) * (1 / max(math.prod(shape[axis] for axis in self.axes), 1))
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         x = plan.reshape(tensors.bottoms[0], tensors.top_shapes[0])
         centred = plan.compute(x - self._mean(plan, x, x.shape))
         if not self.scales:
@@ -159,7 +161,7 @@ class MVN(PlannedLayer):
         tensors.saved = plan.compute(1 / (sqrt(self._mean(plan, centred * centred, x.shape)) + self.eps))
         return [plan.compute(centred * tensors.saved)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
         (y,), (dy,) = tensors.tops, diffs
         dx = dy - self._mean(plan, dy, y.shape)
         if self.scales:
@@ -191,13 +193,13 @@ class Normalize(PlannedLayer):
         require(scales in ((), shape[1:2]), f"the bottom {shape} must have {math.prod(scales)} channels")
         return bottoms
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
         x = tensors.bottoms[0]
         factor = plan.compute(1 / sqrt(plan.sum(x * x, self.axes(x.shape)) + self.settings.eps))
         tensors.saved = factor, scale = factor, tensors.params[0].along(1, x.ndim)
         return [plan.compute(x * factor * scale)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]) -> Gradients:
         (x,), (dy,), (factor, scale) = tensors.bottoms, diffs, tensors.saved
         along_unit = plan.compute(x * factor * dy)
         dx = plan.compute((dy * scale - x * factor * plan.sum(along_unit * scale, self.axes(x.shape))) * factor)

@@ -1,40 +1,51 @@
-"""The contract of layers that describe their work to a plan, once for each input size."""
+"""The contract of layers that describe their work to a plan.
+
+Shapes may hold open sizes (see `caffelite.ir.sizes`), which act as ints. One record then serves many input sizes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from caffelite.backends.cpu import Expr, Plan, Tensor
 from caffelite.blob import Shape
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
-from caffelite.support.seeds import new_seed
+from caffelite.support.seeds import keep_when_forked, new_seed, renew_when_forked
 
 Gradients = Sequence[Tensor | None]
+Saved = TypeVar("Saved")
 
 
 @dataclass
-class LayerTensors:
-    """A layer's tensors at one input size. `saved` is whatever else `forward` leaves for `backward`."""
+class LayerTensors(Generic[Saved]):
+    """A layer's tensors in one plan. `saved` is whatever else `forward` leaves for `backward`, for the layer alone."""
 
     bottoms: list[Tensor]
     params: list[Tensor]
     top_shapes: list[Shape]
     tops: Sequence[Tensor] = field(default_factory=list)
-    saved: Any = None
+    saved: Saved = field(init=False)
     # For a parameter's gradient that is mostly zeros, a way to record its addition to a diff without forming it.
-    sparse: dict[Tensor, Callable[[Tensor], None]] = field(default_factory=dict)
+    sparse: dict[Tensor, Callable[[Plan, Tensor], None]] = field(default_factory=dict)
+
+
+BackwardRule = Callable[[Plan, LayerTensors, list[Tensor]], Gradients]
 
 
 class PlannedLayer(BaseLayer):
     """Tensors are never overwritten, so a layer need not know whether it runs in place, or what is fused or kept."""
 
-    repeatable = True  # a second forward pass on the same input changes nothing, so values may be derived again
+    repeatable = True  # whether it carries no state from pass to pass, as running sums and recurrent layers do
 
     def setup(self, bottoms: list[Shape]) -> None:
         """Add the parameters, given the first shapes."""
@@ -93,7 +104,8 @@ class Stochastic(PlannedLayer):
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.seed, self.passes, self.rank = new_seed(), 0, 0
-        self.key = Tensor.of([0, 0])
+        self.key = Tensor.of([0, 0], np.int32)
+        renew_when_forked(self)
         self._key_bits = self.key.array().view(np.uint64)
 
     def before_forward(self) -> None:
@@ -109,6 +121,7 @@ class Stochastic(PlannedLayer):
 
     def set_state(self, state: Any) -> None:
         self.seed, self.passes = map(int, state)
+        keep_when_forked(self)
 
     def set_rank(self, rank: int, count: int) -> None:
         self.rank = rank

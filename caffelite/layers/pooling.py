@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from caffelite.backends.cpu import Plan, Tensor, Window, as_float, max_pool, spread, sum_pool, unpool
 from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    Window,
+    maximum,
+    minimum,
+    positions,
+    to_float,
+)
+from caffelite.ir.sizes import ceil_div, is_open, least
 from caffelite.layers import stochastic_pooling
 from caffelite.layers.base import register
 from caffelite.layers.branching import combined, cut, join
@@ -34,36 +42,43 @@ def pooled_size(size: Shape, window: Window, round_up: bool = True) -> Shape:
     pooled = []
     for length, kernel, stride, pad in zip(size, window.kernel, window.stride, window.pad):
         count = (length + 2 * pad - kernel + round_up * (stride - 1)) // stride + 1
-        pooled.append(count - (any(window.pad) and (count - 1) * stride >= length + pad))
-    require(min(*pooled, *size) > 0, f"the bottom's size {size} is too small for the kernel {window.kernel}")
+        pooled.append(least(count, ceil_div(length + pad, stride)) if any(window.pad) else count)
+    fits = all(length > 0 for length in (*pooled, *size))
+    require(fits, f"the bottom's size {size} is too small for the kernel {window.kernel}")
     return tuple(pooled)
 
 
-def average_factors(x: Shape, window: Window, size: Shape) -> Tensor | float:
+def room_for_windows(size: Shape, window: Window, indices: Sequence[Any]) -> list[Any]:
+    """On each axis, the distance from where the windows with these indices start to the end of the padding."""
+    axes = zip(size, window.pad, window.stride, indices)
+    return [(length + 2 * pad) * 1.0 - stride * 1.0 * index for length, pad, stride, index in axes]
+
+
+def average_factors(plan: Plan, x: Tensor, window: Window, size: Shape) -> Tensor | float:
     """One over each window's area, which counts the padding but not what hangs over beyond it."""
-    lengths = [
-        np.minimum(kernel, length + 2 * pad - stride * np.arange(count))
-        for length, count, kernel, stride, pad in zip(x[2:], size, window.kernel, window.stride, window.pad)
-    ]
-    if all(own[-1] == kernel for own, kernel in zip(lengths, window.kernel)):
+    spare = [length - reach for length, reach in zip(x.shape[2:], window.input_size(size))]
+    if all(not is_open(own) and own >= 0 for own in spare):
         return 1 / window.taps
-    factors = Tensor.of(np.broadcast_to(1 / np.maximum(np.outer(*lengths), 1), (x[0], 1, *size)))
-    return factors.view(factors.shape, (factors.strides[0], 0, *factors.strides[2:]))
+    rooms = room_for_windows(x.shape[2:], window, [positions(count, axis, 4) for axis, count in enumerate(size, 2)])
+    height, width = (minimum(room, kernel * 1.0) for room, kernel in zip(rooms, window.kernel))
+    factors = Tensor.empty((x.shape[0], 1, *size))
+    plan.assign(factors, 1 / maximum(height * width, 1))
+    return factors
 
 
 def pool(plan: Plan, x: Tensor, window: Window, size: Shape, average: bool) -> tuple[Tensor, Tensor | float]:
     """The pooled tensor, and what `pool_gradient` needs: the averages' factors, or the maxima's switches."""
     if not average:
-        return max_pool(plan, x, window, size)
-    factors = average_factors(x.shape, window, size)
-    return plan.compute(sum_pool(plan, x, window, size) * factors), factors
+        return plan.max_pool(x, window, size)
+    factors = average_factors(plan, x, window, size)
+    return plan.compute(plan.sum_pool(x, window, size) * factors), factors
 
 
 def pool_gradient(plan: Plan, dy: Tensor, window: Window, size: Shape, average: bool, saved: Tensor | float) -> Tensor:
     if average:
-        return spread(plan, plan.compute(plan.channels_last(dy) * saved), window, size)
+        return plan.unpool(plan.compute(plan.channels_last(dy) * saved), window, size)
     assert isinstance(saved, Tensor)
-    return unpool(plan, dy, saved, window, size)
+    return plan.unpool(dy, window, size, saved)
 
 
 def _require_images(shape: Shape) -> None:
@@ -89,7 +104,7 @@ class _Pools(Stochastic):
             super().set_state(state)
 
     def check_pad(self, kernel: Shape, pad: Shape) -> None:
-        require(all(np.less(pad, kernel)), f"the pad {pad} must be smaller than the kernel {kernel}")
+        require(all(map(operator.lt, pad, kernel)), f"the pad {pad} must be smaller than the kernel {kernel}")
         require(
             not any(pad) or self.method != PoolingParameter.STOCHASTIC, f"STOCHASTIC pooling takes no pad, not {pad}"
         )
@@ -148,12 +163,12 @@ class Pooling(_Pools):
         _require_images(shape)
         return [shape[:2] + pooled_size(shape[2:], self.window(shape), self.rounds_up)] * len(self.message.top)
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         x = tensors.bottoms[0]
         y, tensors.saved = self.pooled(plan, x, self.window(x.shape), tensors.top_shapes[0][2:])
-        return [y, plan.compute(as_float(tensors.saved))] if len(tensors.top_shapes) == 2 else [y]
+        return [y, plan.compute(to_float(tensors.saved))] if len(tensors.top_shapes) == 2 else [y]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
         x = tensors.bottoms[0]
         return [self.gradient(plan, x, tensors.tops[0], diffs[0], self.window(x.shape), tensors.saved)]
 
@@ -175,9 +190,12 @@ class SPP(_Pools):
         """Each level's window and pooled size."""
         levels = []
         for bins in (2**level for level in range(self.height)):
-            kernel = tuple(-(-length // bins) for length in shape[2:])
+            kernel = tuple(ceil_div(length, bins) for length in shape[2:])
             pad = tuple((own * bins - length + 1) // 2 for own, length in zip(kernel, shape[2:]))
-            require(all(np.less(pad, kernel)), f"the size {shape[2:]} does not fill {bins} bins; lower pyramid_height")
+            require(
+                all(map(operator.lt, pad, kernel)),
+                f"the size {shape[2:]} does not fill {bins} bins; lower pyramid_height",
+            )
             self.check_pad(kernel, pad)
             window = Window(kernel, kernel, pad, (1, 1))
             levels.append((window, pooled_size(shape[2:], window)))
@@ -189,13 +207,15 @@ class SPP(_Pools):
         bins = sum(math.prod(size) for _, size in self.levels(shape))
         return [(shape[0], shape[1] * bins) if self.height > 1 else (*shape[:2], 1, 1)]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[list[tuple[Window, Tensor, Any]]]) -> Sequence[Tensor]:
         x = plan.channels_last(tensors.bottoms[0])
         tensors.saved = [(window, *self.pooled(plan, x, window, size)) for window, size in self.levels(x.shape)]
         vectors = [plan.reshape(y, (x.shape[0], math.prod(y.shape[1:]))) for _, y, _ in tensors.saved]
         return [plan.reshape(join(plan, vectors, 1), tensors.top_shapes[0])]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[list[tuple[Window, Tensor, Any]]], diffs: list[Tensor]
+    ) -> Gradients:
         parts = cut(diffs[0], 1, [math.prod(y.shape[1:]) for _, y, _ in tensors.saved])
         gradients = [
             self.gradient(plan, tensors.bottoms[0], y, plan.reshape(dy, y.shape), window, saved)

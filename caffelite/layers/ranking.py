@@ -7,9 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor, where
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    where,
+)
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.branching import join
 from caffelite.layers.labels import class_indices, class_numbers, label_shape

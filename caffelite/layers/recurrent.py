@@ -12,14 +12,23 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from caffelite.backends.cpu import Expr, Plan, Tensor, matmul, sigmoid, tanh, where
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+    sigmoid,
+    tanh,
+    where,
+)
 from caffelite.layers.base import register
 from caffelite.layers.branching import cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
+
+MAX_STEPS = 20_000  # in one pass; each is planned on its own
 
 
 def _merged(plan: Plan, x: Tensor, axes: int = 2) -> Tensor:
@@ -82,12 +91,12 @@ class LSTMUnit(PlannedLayer):
         require(bottoms == wanted, f"the bottoms must be (1, N, D), (1, N, 4 * D) and (1, N), not {bottoms}")
         return bottoms[:1] * 2
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[_Cell]) -> Sequence[Tensor]:
         before, gates, cont = (_merged(plan, x) for x in tensors.bottoms)
         cell = tensors.saved = _Cell.step(plan, _quarters(gates), before, cont)
         return [cell.memory.along(1, 3), cell.hidden.along(1, 3)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[_Cell], diffs: list[Tensor]) -> Gradients:
         (d_memory, d_hidden), d_gates = (_merged(plan, dy) for dy in diffs), Tensor.empty(tensors.bottoms[1].shape[1:])
         return [tensors.saved.back(plan, d_hidden, d_memory, d_gates).along(1, 3), d_gates.along(1, 3)]
 
@@ -148,6 +157,11 @@ class _Recurrent(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         x, cont, *rest = bottoms
         require(len(x) >= 2 and x[0] > 0, f"the first bottom must be (steps, streams, ...) with some steps, not {x}")
+        require(
+            x[0] <= MAX_STEPS,
+            f"the sequence has {x[0]:,} steps, and one pass takes at most {MAX_STEPS:,}. Feed it in pieces: "
+            "where the second bottom is 1, a pass goes on from the state that the last one left",
+        )
         require(cont == x[:2], f"the second bottom must be (steps, streams), here {x[:2]}, not {cont}")
         state, widths = (1, x[1], self.outputs), self._widths(bottoms)
         require(all(own[:1] == x[1:2] for own in rest[: self.statics]), f"the static input must have {x[1]} streams")
@@ -174,16 +188,16 @@ class _Recurrent(PlannedLayer):
     def _remember(self, *state: Array) -> None:
         self.last = np.array(state)
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[_Unrolled]) -> Sequence[Tensor]:
         (count, streams), (weights, bias), recurrent = (
             tensors.bottoms[1].shape,
             tensors.params[:2],
             tensors.params[2 + self.statics],
         )
         x, cont, rows = _merged(plan, tensors.bottoms[0]), _merged(plan, tensors.bottoms[1]), [streams] * count
-        given = plan.compute(matmul(plan, x, weights.T) + bias.along(1, 2))
+        given = plan.compute(plan.matmul(x, weights.T) + bias.along(1, 2))
         if self.statics:
-            static = matmul(plan, _merged(plan, tensors.bottoms[2], 1), tensors.params[2].T)
+            static = plan.matmul(_merged(plan, tensors.bottoms[2], 1), tensors.params[2].T)
             given = _merged(plan, plan.compute(plan.reshape(given, (count, *static.shape)) + static.along(1, 3)))
         state = [_merged(plan, part) for part in tensors.bottoms[2 + self.statics :]]
         if not self.exposed:
@@ -191,7 +205,7 @@ class _Recurrent(PlannedLayer):
             plan.host(self._recall, [], state)
         hiddens, steps = state[:1], []
         for own, own_cont in zip(cut(given, 0, rows), cut(cont, 0, rows)):
-            state, saved = self.step(plan, own, matmul(plan, state[0], recurrent.T), own_cont, state)
+            state, saved = self.step(plan, own, plan.matmul(state[0], recurrent.T), own_cont, state)
             hiddens.append(state[0])
             steps.append(saved)
         hidden = join(plan, hiddens[1:], 0)
@@ -200,7 +214,7 @@ class _Recurrent(PlannedLayer):
         tensors.saved = _Unrolled(x, cont, hiddens[0], hidden, steps)
         return [plan.reshape(y, shape) for y, shape in zip([hidden, *state], tensors.top_shapes)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[_Unrolled], diffs: list[Tensor]) -> Gradients:
         (x, cont, first, hidden, steps), (count, streams) = tensors.saved, tensors.bottoms[1].shape
         # Transposed once, the weights need no packing in any step's product.
         recurrent = plan.contiguous(tensors.params[2 + self.statics].T).T
@@ -209,17 +223,17 @@ class _Recurrent(PlannedLayer):
         by_step = (cut(whole, 0, [streams] * count) for whole in (_merged(plan, diffs[0]), cont, d_gates))
         for saved, dy, own_cont, own in reversed(list(zip(steps, *by_step))):
             others = self.step_back(plan, saved, [plan.compute(d_state[0] + dy), *d_state[1:]], own)
-            d_state = [plan.compute(matmul(plan, own, recurrent) * own_cont), *others]
+            d_state = [plan.compute(plan.matmul(own, recurrent) * own_cont), *others]
 
         taken_over = plan.compute(join(plan, [first, hidden.narrow(0, 0, (count - 1) * streams)], 0) * cont)
-        inputs: list[Tensor | None] = [matmul(plan, d_gates, tensors.params[0]), None]
-        params = [matmul(plan, d_gates.T, x), plan.channel_sum(d_gates)]
+        inputs: list[Tensor | None] = [plan.matmul(d_gates, tensors.params[0]), None]
+        params = [plan.matmul(d_gates.T, x), plan.channel_sum(d_gates)]
         if self.statics:
             d_static = _merged(plan, plan.sum(plan.reshape(d_gates, (count, streams, d_gates.shape[1])), [0]))
-            inputs.append(matmul(plan, d_static, tensors.params[2]))
-            params.append(matmul(plan, d_static.T, _merged(plan, tensors.bottoms[2], 1)))
+            inputs.append(plan.matmul(d_static, tensors.params[2]))
+            params.append(plan.matmul(d_static.T, _merged(plan, tensors.bottoms[2], 1)))
         shaped = [dx and plan.reshape(dx, own.shape) for dx, own in zip([*inputs, *d_state], tensors.bottoms)]
-        return [*shaped, *params, matmul(plan, d_gates.T, taken_over)]
+        return [*shaped, *params, plan.matmul(d_gates.T, taken_over)]
 
 
 @register("LSTM")
@@ -260,14 +274,14 @@ class RNN(_Recurrent):
         plan.assign_part(d_gates, d_state[0] * (1 - saved * saved))
         return []
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[_Unrolled]) -> Sequence[Tensor]:
         (hidden, *state), (weights, bias) = super().forward(plan, tensors), tensors.params[-2:]
-        y = plan.compute(tanh(matmul(plan, tensors.saved.hidden, weights.T) + bias.along(1, 2)))
+        y = plan.compute(tanh(plan.matmul(tensors.saved.hidden, weights.T) + bias.along(1, 2)))
         return [plan.reshape(y, hidden.shape), *state]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[_Unrolled], diffs: list[Tensor]) -> Gradients:
         y = _merged(plan, tensors.tops[0])
         dy = plan.compute(_merged(plan, diffs[0]) * (1 - y * y))
-        d_hidden = plan.reshape(matmul(plan, dy, tensors.params[-2]), tensors.top_shapes[0])
-        own = [matmul(plan, dy.T, tensors.saved.hidden), plan.channel_sum(dy)]
+        d_hidden = plan.reshape(plan.matmul(dy, tensors.params[-2]), tensors.top_shapes[0])
+        own = [plan.matmul(dy.T, tensors.saved.hidden), plan.channel_sum(dy)]
         return [*super().backward(plan, tensors, [d_hidden, *diffs[1:]]), *own]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
@@ -95,8 +99,11 @@ class Interp(PlannedLayer):
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         require(all(len(shape) == 4 for shape in bottoms), f"the bottoms must have 4 axes, not {bottoms}")
-        settings, lengths = self.settings, [len(self.cropped(length)) for length in bottoms[0][2:]]
-        require(all(lengths), f"pad_beg and pad_end leave nothing of the bottom {bottoms[0]}")
+        settings, lengths = (
+            self.settings,
+            [length + self.settings.pad_beg + self.settings.pad_end for length in bottoms[0][2:]],
+        )
+        require(all(length > 0 for length in lengths), f"pad_beg and pad_end leave nothing of the bottom {bottoms[0]}")
         if len(bottoms) == 2:
             return [bottoms[0][:2] + bottoms[1][2:]]
         zoomed = [(length - 1) // settings.shrink_factor * settings.zoom_factor + 1 for length in lengths]
@@ -111,12 +118,14 @@ class Interp(PlannedLayer):
 
     def _stretch(self, plan: Plan, tensor: Tensor, axis: int, length: int, count: int, backward: bool) -> Tensor:
         """Resize one axis from `length` to `count`, or take that step's gradient."""
-        before, after, share = self._neighbours(length, count)
+        neighbours = lru_cache(maxsize=1)(self._neighbours)
 
         def blend(x: Array, y: Array) -> None:
+            before, after, share = neighbours(len(x), len(y))
             y[...] = x[before] * (1 - share) + x[after] * share
 
         def spread(dy: Array, dx: Array) -> None:
+            before, after, share = neighbours(len(dx), len(dy))
             dx[...] = 0
             np.add.at(dx, before, dy * (1 - share))
             np.add.at(dx, after, dy * share)

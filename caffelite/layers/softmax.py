@@ -7,15 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor, exp, where
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    exp,
+    log,
+    maximum,
+    where,
+)
 from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.labels import LossRules, class_indices, class_numbers, label_shape
+from caffelite.layers.labels import LossRules, check_labels, class_numbers, label_shape, weight_of
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import LayerParameter
 
-SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
+SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)
 
 
 def softmax(plan: Plan, x: Tensor, axis: int) -> Tensor:
@@ -67,28 +74,24 @@ class SoftmaxWithLoss(Softmax):
         label_shape(bottoms[0], self.axis(bottoms[0]), bottoms[1])
         return [(), bottoms[0]][: len(self.message.top)]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        (scores, labels), axis, ignored = tensors.bottoms, self.axis(tensors.bottoms[0].shape), self.rules.ignored
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]]) -> Sequence[Tensor]:
+        (scores, labels), axis = tensors.bottoms, self.axis(tensors.bottoms[0].shape)
         labels = plan.reshape(labels, label_shape(scores.shape, axis, labels.shape))
-        probabilities, loss, divisor = softmax(plan, scores, axis), Tensor.empty(()), Tensor.empty(())
-        where_to_look = list(np.indices(labels.shape, sparse=True))
-
-        def score(probabilities: Array, labels: Array, loss: Array, divisor: Array) -> None:
-            where_to_look[axis] = class_indices(labels, scores.shape[axis], ignored)
-            logs = np.log(np.maximum(probabilities[tuple(where_to_look)], SMALLEST_PROBABILITY))
-            divisor[()] = count = self.rules.divisor(labels, math.prod(scores.shape[:axis]))
-            loss[()] = (0 - (logs if ignored is None else logs[labels != ignored]).sum()) / count
-
-        plan.host(score, [probabilities, labels], [loss, divisor])
+        check_labels(plan, labels, scores.shape[axis], self.rules.ignored)
+        divisor, probabilities = (
+            self.rules.divisor(plan, labels, math.prod(scores.shape[:axis])),
+            softmax(plan, scores, axis),
+        )
+        logs = log(maximum(plan.gather_along(probabilities, labels, axis), SMALLEST_PROBABILITY))
         tensors.saved = probabilities, labels, divisor
+        loss = plan.compute((0 - plan.total(self.rules.counted(logs, labels))) / divisor)
         return [loss, probabilities][: len(tensors.top_shapes)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]], diffs: list[Tensor]
+    ) -> Gradients:
+        """dx = (probability - 1 at the label) * dy / divisor"""
         (probabilities, labels, divisor), scores = tensors.saved, tensors.bottoms[0]
-        axis = self.axis(scores.shape)
-        is_label = class_numbers(scores, axis).equals(labels)
-        scale = diffs[0].along(0, scores.ndim) / divisor.along(0, scores.ndim)
-        gradient = (probabilities - where(is_label, 1, 0)) * scale
-        if self.rules.ignored is not None:
-            gradient = where(labels.equals(float(self.rules.ignored)), 0, gradient)
-        return [plan.compute(gradient, scores.order)]
+        is_label = class_numbers(scores, self.axis(scores.shape)).equals(labels)
+        gradient = (probabilities - where(is_label, 1, 0)) * weight_of(diffs[0], divisor, scores.ndim)
+        return [plan.compute(self.rules.counted(gradient, labels), scores.order)]

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import itertools
 
-from caffelite.backends.cpu import Plan, Tensor, Window, maximum, spread, sum_pool, uniform, where
 from caffelite.blob import Shape
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    Window,
+    maximum,
+    uniform,
+    where,
+)
+from caffelite.ir.sizes import most
 
 
 def _covered(x: Shape, window: Window, size: Shape) -> Shape:
     """The input's shape, grown to hold the windows that hang over its edge."""
-    return x[:2] + tuple(map(max, x[2:], window.input_size(size)))
+    return x[:2] + tuple(map(most, x[2:], window.input_size(size)))
 
 
 def _corner(tensor: Tensor, shape: Shape) -> Tensor:
@@ -30,7 +38,7 @@ def draw(plan: Plan, x: Tensor, window: Window, size: Shape, key: Tensor) -> tup
     x = plan.channels_last(x)
     weights = plan.full(_covered(x.shape, window, size), 0, x.order)
     plan.assign(_corner(weights, x.shape), maximum(x, 0))
-    totals = sum_pool(plan, weights, window, size)
+    totals = plan.sum_pool(weights, window, size)
     left = plan.compute(totals * uniform(totals, key))
     y = choice = plan.full(totals.shape, 0, totals.order)
     for index, tap in enumerate(_taps(weights, window, size)):
@@ -50,11 +58,11 @@ def draw_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, choice: Ten
 def expectation(plan: Plan, x: Tensor, window: Window, size: Shape) -> tuple[Tensor, Tensor]:
     """The mean of all draws, and one over each window's sum."""
     weights = plan.compute(maximum(plan.channels_last(x), 0))
-    totals = sum_pool(plan, weights, window, size)
+    totals = plan.sum_pool(weights, window, size)
     shares = plan.compute(where(totals > 0, 1 / totals, 0))
-    return plan.compute(sum_pool(plan, plan.compute(weights * weights), window, size) * shares), shares
+    return plan.compute(plan.sum_pool(plan.compute(weights * weights), window, size) * shares), shares
 
 
 def expectation_gradient(plan: Plan, x: Tensor, y: Tensor, dy: Tensor, window: Window, shares: Tensor) -> Tensor:
-    direct, through_sum = (spread(plan, plan.compute(d), window, x.shape[2:]) for d in (shares * dy, shares * dy * y))
+    direct, through_sum = (plan.unpool(plan.compute(d), window, x.shape[2:]) for d in (shares * dy, shares * dy * y))
     return plan.compute(where(x > 0, 2 * x * direct - through_sum, 0))

@@ -114,5 +114,4 @@ def freeze(layer: LayerParameter, blob_count: int) -> None:
 def copy_layers(source: Net, target: Net, names: Iterable[str]) -> None:
     for name in names:
         for theirs, ours in zip(source.params[name], target.params[name], strict=True):
-            ours.values.pending = None
-            ours.data[...] = theirs.values.read(theirs.shape)
+            ours.values.overwrite(ours.shape)[...] = theirs.values.read(theirs.shape)

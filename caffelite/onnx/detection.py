@@ -9,13 +9,20 @@ import numpy as np
 from caffelite.errors import require
 from caffelite.layers.detection.output import DetectionOutput
 from caffelite.layers.detection.priors import PriorBox
+from caffelite.net import Net
 from caffelite.onnx.graph import FLOAT, INT64, LayerWriter, converts
-from caffelite.proto.caffe_pb2 import PriorBoxParameter
+from caffelite.proto.caffe_pb2 import TEST, NetParameter, PriorBoxParameter
+from caffelite.support.log import quiet
 
 
 @converts("PriorBox")
 def prior_box(writer: LayerWriter, layer: PriorBox) -> str:
-    return writer.constant(layer.boxes(*writer.bottoms))
+    message = NetParameter()
+    message.layer.add(type="PriorBox", bottom=["map", "image"], top=["boxes"], prior_box_param=layer.settings)
+    with quiet():
+        return writer.constant(
+            Net(message, TEST, inputs=dict(zip(("map", "image"), writer.bottoms))).forward()["boxes"]
+        )
 
 
 def _decoded(writer: LayerWriter, layer: DetectionOutput) -> str:

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from caffelite.backends.cpu import Tensor, Window
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Window,
+)
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.convolution import Convolution, Im2col
 from caffelite.layers.detection.regions import ROIPooling
 from caffelite.layers.inner_product import InnerProduct
-from caffelite.layers.pooling import SPP, Pooling, average_factors
+from caffelite.layers.pooling import SPP, Pooling, room_for_windows
 from caffelite.layers.resampling import Interp
 from caffelite.onnx.graph import FLOAT, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import PoolingParameter
@@ -76,8 +78,10 @@ def _pool(writer: LayerWriter, x: str, window: Window, size: Shape, average: boo
         del settings["pads"]
     if not average:
         return writer.ops("MaxPool", outputs, x, **settings)
-    y, factors = writer.op("AveragePool", x, count_include_pad=1, **settings), average_factors(shape, window, size)
-    return [writer.op("Mul", y, factors.array()[:1] * window.taps) if isinstance(factors, Tensor) else y]
+    y = writer.op("AveragePool", x, count_include_pad=1, **settings)
+    rooms = room_for_windows(shape[2:], window, list(map(np.arange, size)))
+    areas = np.maximum(np.outer(*map(np.minimum, rooms, window.kernel)), 1)
+    return [y if (areas == window.taps).all() else writer.op("Mul", y, (window.taps / areas).astype(np.float32))]
 
 
 def _pooled(writer: LayerWriter, layer: Pooling | SPP, window: Window, size: Shape) -> str:

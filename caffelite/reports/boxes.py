@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -11,7 +12,9 @@ from PIL import Image, ImageDraw, ImageFont
 from caffelite.data.images import encode_image, read_image
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.text import PathLike
-from caffelite.prediction import Prediction
+
+if TYPE_CHECKING:
+    from caffelite.prediction import Prediction
 
 COLOURS = ("#e69f00", "#56b4e9", "#2ecc9a", "#f0e442", "#ff8a5c", "#e8a0c8")  # light, under black text
 

@@ -96,9 +96,9 @@ def forward_aloud(net: Net) -> float:
     return loss
 
 
-def backward_aloud(net: Net, sink: GradientUse) -> None:
+def backward_aloud(net: Net, use: GradientUse) -> None:
     for instance in reversed(net.engine.instances):
-        net.engine.backward(instance.index, instance.index + 1, sink)
+        net.engine.backward(instance.index, instance.index + 1, use)
         blobs = [(f"bottom blob {name}", blob) for name, blob in zip(instance.message.bottom, instance.bottoms)]
         for (what, blob), wanted in zip(blobs + _named_parameters(instance), instance.propagates + instance.learning):
             if wanted and instance.needs_backward:

@@ -6,39 +6,54 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from caffelite.backends.cpu import Expr, Plan, Tensor, sqrt
+from caffelite.ir import (
+    Expr,
+    Plan,
+    Tensor,
+    sqrt,
+)
 from caffelite.proto.caffe_pb2 import SolverParameter
 
 History = Sequence[Tensor]
 
 
-def _sgd(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+class Constants(NamedTuple):
+    """The solver's settings of these names, as tensors, so that a script may change them with no new plan."""
+
+    momentum: Tensor
+    momentum2: Tensor
+    rms_decay: Tensor
+    delta: Tensor
+    weight_decay: Tensor
+
+
+def _sgd(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     (velocity,) = history
     plan.assign(velocity, s.momentum * velocity + rate * gradient)
     return velocity
 
 
-def _nesterov(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+def _nesterov(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     return s.momentum * _sgd(plan, s, rate, gradient, history) + rate * gradient
 
 
-def _adagrad(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+def _adagrad(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     (squares,) = history
     plan.assign(squares, squares + gradient * gradient)
     return rate * gradient / (sqrt(squares) + s.delta)
 
 
-def _average(plan: Plan, mean: Tensor, decay: float, value: Expr) -> None:
+def _average(plan: Plan, mean: Tensor, decay: Expr, value: Expr) -> None:
     plan.assign(mean, decay * mean + (1 - decay) * value)
 
 
-def _rmsprop(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+def _rmsprop(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     (squares,) = history
     _average(plan, squares, s.rms_decay, gradient * gradient)
     return rate * gradient / (sqrt(squares) + s.delta)
 
 
-def _adadelta(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+def _adadelta(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     squares, step_squares = history
     _average(plan, squares, s.momentum, gradient * gradient)
     step = plan.compute(gradient * sqrt((step_squares + s.delta) / (squares + s.delta)))
@@ -46,7 +61,7 @@ def _adadelta(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, hist
     return rate * step
 
 
-def _adam(plan: Plan, s: SolverParameter, rate: Expr, gradient: Tensor, history: History) -> Expr:
+def _adam(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: History) -> Expr:
     mean, squares = history
     _average(plan, mean, s.momentum, gradient)
     _average(plan, squares, s.momentum2, gradient * gradient)
@@ -58,7 +73,7 @@ def _adam_correction(s: SolverParameter, iteration: int) -> float:
 
 
 class Rule(NamedTuple):
-    record: Callable[[Plan, SolverParameter, Expr, Tensor, History], Expr]
+    record: Callable[[Plan, Constants, Expr, Tensor, History], Expr]
     histories: int  # arrays for each parameter
     decays: tuple[str, ...]  # the settings that weigh old history against new
     correction: Callable[[SolverParameter, int], float] = lambda settings, iteration: 1.0  # a factor on the rate

@@ -19,13 +19,13 @@ from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
+from caffelite.solvers.process_group import join_group
 from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
 from caffelite.solvers.schedule import learning_rate, steps_taken
 from caffelite.solvers.scores import Scores, Tally, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
 from caffelite.solvers.signals import Effect
 from caffelite.solvers.snapshots import Pair, SnapshotFolder, read_pair
-from caffelite.solvers.team import join_group
 from caffelite.solvers.update import UpdatePath, Updater
 from caffelite.support import runtime
 from caffelite.support.log import log
@@ -46,7 +46,7 @@ class Solver:
     type: ClassVar[str] = ""
 
     def __init__(self, solver_file: SolverSource, *, observable: bool = True) -> None:
-        self._team = team = join_group()
+        self._group = group = join_group()
         settings = load_settings(solver_file)
         self.param = param = settings.message
         if self.type:
@@ -59,19 +59,20 @@ class Solver:
         if param.random_seed >= 0:
             set_random_seed(param.random_seed)
         else:
-            team.share_seed()
+            group.share_seed()
         self.net, self.test_nets = build_nets(settings, observable or param.debug_info)
-        team.divide(self.net, self.test_nets)
+        group.divide(self.net, self.test_nets)
         self.iter = 0
         self.test_scores: list[Scores] = [{} for _ in self.test_nets]  # each test net's mean outputs at its last test
         self.after_iteration: list[Callback] = []  # unlike `add_callback`, these cost the update no speed
         self.after_test: list[Callback] = []
         self.snapshots = SnapshotFolder(settings)
-        self._updater = Updater(param, self.net.engine.parameters, team.route, observable or param.snapshot_diff)
+        self._updater = Updater(param, self.net.engine, group.new_path, observable or param.snapshot_diff)
         self._callbacks: list[tuple[Callback, Callback]] = []
-        self._requests = team.requests
+        self._requests = group.requests
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._rate_steps = 0
+        self._with_statistics = self.net.engine.layers_with_statistics
         self._shared = self._weights_identity()
         self._started = self._owes_snapshot = False
         self._last_display = (0, perf_counter())
@@ -101,8 +102,9 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Run this many iterations, with the tests, log lines and snapshots that fall due."""
-        with self._requests, self._team:
-            self._run_until(self.iter + iterations)
+        with self._requests, self._group:
+            end = self.iter + iterations
+            self._run_until(lambda: end)
 
     def solve(self, resume_file: PathLike | None = None, *, signals: Mapping[int, Effect] | None = None) -> None:
         """Train to `max_iter`. `signals` gives signals their effects; by default SIGTERM snapshots and stops."""
@@ -117,48 +119,49 @@ class Solver:
             signals = {signal.SIGTERM: "stop"} if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else {}
         self._requests.effects = signals
         try:
-            with self._requests, self._team:
+            with self._requests, self._group:
                 self._solve()
         finally:
             self._requests.effects = {}
 
     def _solve(self) -> None:
         param, requests = self.param, self._requests
-        self._run_until(param.max_iter)
+        self._run_until(lambda: param.max_iter)
         if requests.interrupt:
             return
         wanted = param.snapshot_after_train or requests.stop or self._owes_snapshot
-        if self._team.from_leader(wanted and self.snapshots.newest != self.iter):
+        if self._group.from_leader(wanted and self.snapshots.newest != self.iter):
             self._snapshot_together()
         if requests.stop:
             log.info("Optimization stopped early.")
             return
         if self._due(param.display):
-            self._losses.append(self._team.average_pass(self._forward()))
+            self._losses.append(self._group.average_pass(self._forward()))
             log.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
         if self._due(param.test_interval):
             self.test_all()
         log.info("Optimization Done.")
 
     def _prove_writable(self) -> None:
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             self.snapshots.prove_writable(self.net, self._updater.history)
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _run_until(self, end: int) -> None:
+    def _run_until(self, end: Callable[[], int]) -> None:
         param, requests = self.param, self._requests
         if param.snapshot and not self._started:
             self._prove_writable()
         if not self._started:
-            self._team.copy_from_leader(self.net)
+            self._group.copy_from_leader(self.net)
             diagnosis.warn_of_empty_statistics(self.net)
             self._started, self._last_display = True, (self.iter, perf_counter())
-        while self.iter < end and not (requests.stop or requests.interrupt):
+        while self.iter < end() and not (requests.stop or requests.interrupt):
             if self._due(param.test_interval) and (self.iter or param.test_initialization) and not self.test_all():
                 break
-            self._iterate()
+            with self.net.engine.turns.lock:
+                self._iterate()
             if self._due(param.snapshot) or requests.snapshot:
                 self._try_snapshot()
             for callback in self.after_iteration:
@@ -171,49 +174,62 @@ class Solver:
         return loss
 
     def _iterate(self) -> None:
+        """An iteration that raises an error leaves the model as it was. No weight changes before all is safe."""
+        statistics = [
+            (blob, blob.values.read(blob.shape).copy()) for layer in self._with_statistics for blob in layer.blobs
+        ]
+        try:
+            path = self._run_passes()
+        except BaseException:
+            for blob, values in statistics:
+                blob.data[...] = values
+            raise
+        self._finish_update(path)
+
+    def _run_passes(self) -> UpdatePath:
         param, net, updater = self.param, self.net, self._updater
         display = self._due(param.display)
         aloud = display and param.debug_info
         # In another phase, the net would keep weights that it packed just before the update.
         may_fuse = net.phase == TRAIN and not (self._callbacks or net.engine.callbacks or aloud)
-        route = updater.begin(self._team.agree(may_fuse))
+        path = updater.begin(self._group.agree(may_fuse))
         for on_start, _ in self._callbacks:
             on_start()
         loss = 0.0
         for index in range(param.iter_size):
             loss += self._forward(aloud)
-            sink = route.next_pass(index)
-            if route.direct:
+            use = path.next_pass(index)
+            if path.direct:
                 updater.announce(self.lr, self.iter)
             if aloud:
-                diagnosis.backward_aloud(net, sink)
+                diagnosis.backward_aloud(net, use)
             else:
-                net.engine.backward(use=sink)
-        route.complete()
-        self._losses.append(self._team.average_pass(loss) / param.iter_size)
+                net.engine.backward(use=use)
+        path.complete()
+        self._losses.append(self._group.average_pass(loss) / param.iter_size)
         if display:
             self._display()
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
-        self._finish_update(route)
+        return path
 
-    def _finish_update(self, route: UpdatePath) -> None:
+    def _finish_update(self, path: UpdatePath) -> None:
         steps = steps_taken(self.param, self.iter, self._rate_steps)
         if steps != self._rate_steps and self.param.lr_policy == "multistep":
             log.info("MultiStep Status: Iteration %d, step = %d", self.iter, steps)
         if self._due(self.param.display):
             log.info("Iteration %d, lr = %g", self.iter, self.lr)
-        if not route.direct:
+        if not path.direct:
             self._updater.announce(self.lr, self.iter)
-        self._updater.finish(route)
+        self._updater.finish(path)
         self.iter, self._rate_steps = self.iter + 1, steps
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that their diffs hold now. This counts as an iteration."""
-        route = self._updater.route(self._team.agree(False))
-        route.complete()
-        self._team.average_pass(0.0)
-        self._finish_update(route)
+        path = self._updater.path(self._group.agree(False))
+        path.complete()
+        self._group.average_pass(0.0)
+        self._finish_update(path)
 
     def _display(self) -> None:
         (then, started), now = self._last_display, perf_counter()
@@ -224,7 +240,7 @@ class Solver:
             log.info("    Train net output #%d: %s", index, line)
 
     def _weights_identity(self) -> list[object]:
-        return [slot.blob.values for slot in self._updater.slots]
+        return [state.blob.values for state in self._updater.states]
 
     def test_all(self) -> bool:
         """Run every test net, and leave the results in `test_scores`. Returns False if a signal cut that short."""
@@ -251,12 +267,12 @@ class Solver:
         return True
 
     def _run_test(self, tally: Tally, batches: int) -> bool:
-        for works in self._team.test_rounds(tally.net, batches):
+        for works in self._group.test_rounds(tally.net, batches):
             if self._requests.stop or self._requests.interrupt:
                 return False
             if works:
                 tally.run_batch()
-        self._team.pool(tally)
+        self._group.pool(tally)
         return True
 
     def snapshot(self) -> None:
@@ -264,10 +280,10 @@ class Solver:
         self._write_snapshot([])
 
     def _snapshot_together(self) -> None:
-        self._write_snapshot(self._team.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
+        self._write_snapshot(self._group.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
 
     def _write_snapshot(self, other_ranks: list[list[LayerStates]]) -> None:
-        if self._team.rank:
+        if self._group.rank:
             return
         diagnosis.require_finite_weights(self.net, self.iter)
         state = SolverSnapshot(self.iter, "", self._rate_steps, self._updater.history)
@@ -289,18 +305,19 @@ class Solver:
 
     def restore(self, state_file: PathLike) -> None:
         """Continue from a .solverstate. "latest" is the newest complete snapshot, if there is any."""
-        team = self._team
-        pair = None if team.rank else self._load(state_file)
-        progress = team.from_leader((pair.state.iter, pair.state.current_step, pair.resume) if pair else None)
+        group = self._group
+        self._updater.settle_diffs()
+        pair = None if group.rank else self._load(state_file)
+        progress = group.from_leader((pair.state.iter, pair.state.current_step, pair.resume) if pair else None)
         if progress is None:
             return
-        team.copy_from_leader(self.net, self._updater.history)
+        group.copy_from_leader(self.net, self._updater.history)
         self.iter, self._rate_steps, resume = progress
         self._last_display = (self.iter, perf_counter())
         self._losses.clear()
         if resume is not None:
             self._losses.extend(resume.losses)
-            for net, states in zip((self.net, *self.test_nets), resume.nets_of(team.rank, team.count)):
+            for net, states in zip((self.net, *self.test_nets), resume.nets_of(group.rank, group.count)):
                 set_layer_states(net, states)
 
     def _load(self, state_file: PathLike) -> Pair | None:
@@ -320,14 +337,14 @@ class Solver:
         return pair
 
     def _check_history(self, pair: Pair) -> None:
-        own, stored, slots = self._updater.history, pair.state.history, self._updater.slots
+        own, stored, states = self._updater.history, pair.state.history, self._updater.states
         remedy = "To train another net or solver type from this run, pass its .caffemodel as --weights."
         require(
             len(own) == len(stored),
             f"{pair.path} has {len(stored)} history blobs, but {self.param.type} on this net has {len(own)}. {remedy}",
         )
         for index, (ours, theirs) in enumerate(zip(own, stored)):
-            place = slots[index % len(slots)].parameter.users[0].place
+            place = states[index % len(states)].parameter.place
             require(
                 ours.size == theirs.size,
                 f"{place} has the shape {ours.shape}, but its history in {pair.path} has {theirs.shape}. {remedy}",

@@ -6,10 +6,15 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from caffelite.support.escaping import printable
 
 LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class GlogFormatter(logging.Formatter):
@@ -33,6 +38,16 @@ def _make_printable(record: logging.LogRecord) -> bool:
     return True
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide information, though not warnings, while this thread is in the block."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def _glog_level(text: str) -> int:
     """A level's number or name. Anything else counts as 0, as in glog."""
     try:
@@ -50,6 +65,7 @@ stderr_handler = _StderrHandler()
 stderr_handler.setFormatter(GlogFormatter())
 log = logging.getLogger("caffelite")
 log.addHandler(stderr_handler)
+log.addFilter(lambda record: record.levelno >= logging.WARNING or not _is_quiet.get())
 log.addFilter(_make_printable)
 log.setLevel(logging.INFO)
 log.propagate = False

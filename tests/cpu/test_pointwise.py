@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_support import assert_close, normal, run, seeded
+from kernel_support import assert_close, compiled, normal, run, seeded
 
-from caffelite.backends import cpu
-from caffelite.backends.cpu import Plan, Tensor
-from caffelite.backends.cpu.schedule.fusion import fuse
+from caffelite import ir
+from caffelite.backends import new_backend
+from caffelite.ir import Plan, Tensor
 
 shapes = st.lists(st.integers(1, 23), min_size=2, max_size=4).map(tuple)
 
@@ -14,13 +14,13 @@ shapes = st.lists(st.integers(1, 23), min_size=2, max_size=4).map(tuple)
 @pytest.mark.parametrize(
     ("function", "reference", "values"),
     [
-        (cpu.exp, np.exp, np.linspace(-85, 88.7, 10001)),
-        (cpu.log, np.log, np.geomspace(1e-37, 1e38, 10001)),
-        (cpu.log, np.log, np.linspace(0.5, 2, 10000)),
-        (cpu.tanh, np.tanh, np.geomspace(1e-20, 100, 10001) * np.resize([1, -1], 10001)),
-        (cpu.sigmoid, lambda x: 1 / (1 + np.exp(-x)), np.linspace(-80, 200, 10001)),
-        (lambda x: cpu.power(x, -0.75), lambda x: x**-0.75, np.linspace(0.01, 50, 1001)),
-        (lambda x: cpu.power(x, 5.0), lambda x: x**5, np.linspace(-2, 2, 1000)),
+        (ir.exp, np.exp, np.linspace(-85, 88.7, 10001)),
+        (ir.log, np.log, np.geomspace(1e-37, 1e38, 10001)),
+        (ir.log, np.log, np.linspace(0.5, 2, 10000)),
+        (ir.tanh, np.tanh, np.geomspace(1e-20, 100, 10001) * np.resize([1, -1], 10001)),
+        (ir.sigmoid, lambda x: 1 / (1 + np.exp(-x)), np.linspace(-80, 200, 10001)),
+        (lambda x: ir.power(x, -0.75), lambda x: x**-0.75, np.linspace(0.01, 50, 1001)),
+        (lambda x: ir.power(x, 5.0), lambda x: x**5, np.linspace(-2, 2, 1000)),
     ],
 )
 def test_elementary_functions_are_accurate_relative_to_each_value(function, reference, values):
@@ -31,9 +31,7 @@ def test_elementary_functions_are_accurate_relative_to_each_value(function, refe
 
 def test_special_values_come_through():
     x = np.array([np.nan, np.inf, -np.inf, 0, -1], np.float32)
-    got = run(
-        lambda plan, x: [plan.compute(f(x)) for f in (cpu.exp, cpu.log, cpu.tanh, lambda x: cpu.maximum(x, 0))], x
-    )
+    got = run(lambda plan, x: [plan.compute(f(x)) for f in (ir.exp, ir.log, ir.tanh, lambda x: ir.maximum(x, 0))], x)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(got, [np.exp(x), np.log(x), np.tanh(x), np.maximum(x, 0)], rtol=1e-6)
 
@@ -83,16 +81,16 @@ def test_reshape_of_a_view_keeps_the_order_of_values(shape, data):
 
 def test_a_chain_after_a_product_is_one_pass_and_unused_work_is_dropped():
     plan, x = Plan(), Tensor.of(normal(20, 20))
-    y = cpu.matmul(plan, x, x)
-    cpu.matmul(plan, y, x)
-    total = plan.channel_sum(plan.compute(cpu.maximum(plan.compute(y + 1), 0)))
-    assert len(fuse(plan.ops, {total.buffer})) == 1
+    y = plan.matmul(x, x)
+    plan.matmul(y, x)
+    total = plan.channel_sum(plan.compute(ir.maximum(plan.compute(y + 1), 0)))
+    assert len(compiled(new_backend(False), plan, [total]).groups) == 1
 
 
 def test_a_statement_waits_for_earlier_readers_of_what_it_overwrites():
     def record(plan, x, w):
-        gradient = cpu.matmul(plan, x, x)
-        y = cpu.matmul(plan, x, w)
+        gradient = plan.matmul(x, x)
+        y = plan.matmul(x, w)
         copy = plan.compute(w)
         plan.assign(w, gradient)
         plan.assign(w, copy)

@@ -1,18 +1,22 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
-from kernel_support import assert_close, convolution_reference, normal, run, seeded
+from kernel_support import assert_close, compiled, convolution_reference, normal, run, seeded
 
-from caffelite.backends import cpu
-from caffelite.backends.cpu import Arena, Parameters, Plan, Program, Tensor, Window, target
-from caffelite.backends.cpu.kernels import winograd, winograd_gradient
-from caffelite.blob import Blob
+from caffelite import ir
+from caffelite.backends import new_backend
+from caffelite.backends.cpu.kernels import winograd
+from caffelite.backends.cpu.lowering import algorithms
+from caffelite.ir import Plan, Tensor, Window
+from caffelite.support import cores
 
 
 @pytest.fixture(autouse=True, params=[1, 5])
 def threads(request, monkeypatch):
-    monkeypatch.setattr(target, "threads", request.param)
+    monkeypatch.setattr(cores, "threads", request.param)
 
 
 @seeded
@@ -25,26 +29,25 @@ def test_matmul(rows, depth, columns, a_transposed, b_transposed, sparse):
     a *= normal(rows, depth, seed=2) > (0.7 if sparse else -9)
 
     def record(plan, a, b):
-        a.density = 0.25 if sparse else 1
-        product = cpu.matmul(plan, a.T if a_transposed else a, b.T if b_transposed else b)
+        a = plan.compute(ir.maximum(a, 0) * ir.maximum(a, 0)) if sparse else a  # which counts as a quarter full
+        product = plan.matmul(a.T if a_transposed else a, b.T if b_transposed else b)
         return product, plan.channel_sum(product)
 
     got, sums = run(record, a.T if a_transposed else a, b.T if b_transposed else b)
-    assert_close(got, a.astype(float) @ b)
+    assert_close(got, (np.maximum(a, 0) ** 2 if sparse else a).astype(float) @ b)
     assert_close(sums, got.astype(float).sum(0))
 
 
-def check_convolution(batch, groups, channels, outputs, size, window, record=None, tolerance=2e-5):
+def check_convolution(batch, groups, channels, outputs, size, window, tolerance=2e-5):
     x, w = normal(batch, groups * channels, *size), normal(groups * outputs, channels, *window.kernel, seed=1)
     dy = normal(batch, groups * outputs, *window.output_size(size), seed=2)
 
     def all_three(plan, x, w, dy):
-        y, dx = cpu.convolve(plan, x, w, window, groups), cpu.convolve_transposed(plan, dy, w, window, groups, size)
-        return y, dx, cpu.weight_gradient(plan, x, dy, window, groups)
+        y, dx = plan.convolve(x, w, window, groups), plan.convolve_transposed(dy, w, window, groups, size)
+        return y, dx, plan.weight_gradient(x, dy, window, groups)
 
-    for got, want in zip(run(record or all_three, x, w, dy), convolution_reference(x, w, dy, window, groups)):
-        if got.ndim:
-            assert_close(got, want, tolerance)
+    for got, want in zip(run(all_three, x, w, dy), convolution_reference(x, w, dy, window, groups)):
+        assert_close(got, want, tolerance)
 
 
 @st.composite
@@ -93,30 +96,28 @@ def test_depthwise_3x3(groups, size, stride, pad):
     st.tuples(st.integers(0, 3), st.integers(0, 3)),
 )
 def test_each_winograd_scheme(scheme, counts, size, pad):
-    groups = counts[1]
-
-    def record(plan, x, w, dy):
-        y = winograd.convolve(plan, x, w.reshaped((groups, w.shape[0] // groups, *w.shape[1:])), pad, dy.shape, scheme)
-        return y, plan.full((), 0), winograd_gradient.weight_gradient(plan, x, dy, groups, pad, scheme)
-
-    check_convolution(*counts, size, Window((scheme.kernel,) * 2, (1, 1), pad, (1, 1)), record, tolerance=5e-5)
+    window = Window((scheme.kernel,) * 2, (1, 1), pad, (1, 1))
+    with mock.patch.object(
+        algorithms, "_best_scheme", lambda work: scheme if algorithms.candidates(work.window) else None
+    ):
+        check_convolution(*counts, size, window, tolerance=5e-5)
 
 
 def test_results_repeat_bit_for_bit():
     x, dy, window = normal(8, 24, 20, 20), normal(8, 40, 20, 20), Window((3, 3), (1, 1), (1, 1), (1, 1))
-    runs = [run(lambda plan, x, dy: cpu.weight_gradient(plan, x, dy, window), x, dy) for _ in range(5)]
+    runs = [run(lambda plan, x, dy: plan.weight_gradient(x, dy, window), x, dy) for _ in range(5)]
     assert all(np.array_equal(runs[0], other) for other in runs)
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1031, 2203), (301, 9001)])
 def test_one_sparse_row_times_cached_weights(depth, columns):
-    weights, row = Blob(columns, depth), Tensor.of(np.maximum(normal(1, depth), 0))
-    row.density = 0.5
-    plan = Plan(Parameters(keep_derived=True))
-    product = cpu.matmul(plan, row, plan.parameter(weights).T)
-    program = Program(plan.ops, {product.buffer}, Arena(), str)
-    for seed in range(2):
-        weights.data[...] = normal(columns, depth, seed=seed)
+    weights, row, plan = Tensor.of(np.zeros((columns, depth))), normal(1, depth), Plan()
+    weights.buffer.version = 0
+    product = plan.matmul(plan.compute(ir.maximum(Tensor.of(row), 0)), weights.T)
+    program = compiled(new_backend(caches_weights=True), plan, [product])
+    assert "scan_rows" in program.describe()[-1][1]
+    for version in (1, 2):
+        weights.array()[...], weights.buffer.version = normal(columns, depth, seed=version), version
         program.refresh()
         program.run()
-        assert_close(product.array(), row.array().astype(float) @ weights.data.T)
+        assert_close(product.array(), np.maximum(row, 0).astype(float) @ weights.array().T)

@@ -3,8 +3,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from kernel_support import assert_close, convolution_reference, normal, run, seeded, tap_slices
 
-from caffelite.backends import cpu
-from caffelite.backends.cpu import Window
+from caffelite import ir
+from caffelite.ir import Window
 
 
 def pairs(low, high):
@@ -20,10 +20,10 @@ def test_pooling(batch, channels, size, kernel, stride, pad):
     x, dy = normal(batch, channels, *size).round(), normal(batch, channels, *pooled)  # rounding makes ties
 
     def record(plan, x, dy):
-        y, switches = cpu.max_pool(plan, x, window, pooled)
+        y, switches = plan.max_pool(x, window, pooled)
         return (
-            *(y, plan.compute(cpu.as_float(switches)), cpu.unpool(plan, dy, switches, window, size)),
-            *(cpu.sum_pool(plan, x, window, pooled), cpu.spread(plan, dy, window, size)),
+            *(y, plan.compute(ir.to_float(switches)), plan.unpool(dy, window, size, switches)),
+            *(plan.sum_pool(x, window, pooled), plan.unpool(dy, window, size)),
         )
 
     y, switches, dx, sums, spread = run(record, x, dy)
@@ -33,7 +33,7 @@ def test_pooling(batch, channels, size, kernel, stride, pad):
     seen, seen_at = (np.stack([a[part] for _, part in tap_slices(window, pooled)]) for a in (padded, positions))
     winners = np.take_along_axis(seen_at, seen.argmax(0)[None], 0)[0]
     np.testing.assert_array_equal(y, seen.max(0))
-    np.testing.assert_array_equal(run(lambda plan, x: cpu.max_pool(plan, x, window, pooled)[0], x), y)
+    np.testing.assert_array_equal(run(lambda plan, x: plan.max_pool(x, window, pooled)[0], x), y)
     np.testing.assert_array_equal(switches, winners)
     want = np.zeros((batch * channels, np.prod(size)))
     np.add.at(want, (np.arange(len(want))[:, None], winners.reshape(len(want), -1)), dy.reshape(len(want), -1))
@@ -49,4 +49,4 @@ def test_channel_window_sum(channels, size, radius, squares):
     x = normal(2, channels, *size)
     terms = x.astype(float) ** (1 + squares)
     want = np.stack([terms[:, max(0, c - radius) : c + radius + 1].sum(1) for c in range(channels)], 1)
-    assert_close(run(lambda plan, x: cpu.channel_window_sum(plan, x, 2 * radius + 1, squares), x), want)
+    assert_close(run(lambda plan, x: plan.channel_window_sum(x, 2 * radius + 1, squares), x), want)

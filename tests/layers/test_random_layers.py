@@ -5,7 +5,7 @@ import pytest
 from gradient_check import build, layer
 
 import caffelite
-from caffelite.backends.cpu import target
+from caffelite.support import cores
 
 ONES = np.ones((4, 5, 50, 50))
 
@@ -42,7 +42,7 @@ def test_dropout_masks_are_independent():
 def test_dropout_masks_are_equal_on_any_thread_count(monkeypatch):
     masks = []
     for threads in (1, 2, 3):
-        monkeypatch.setattr(target, "threads", threads)
+        monkeypatch.setattr(cores, "threads", threads)
         caffelite.set_random_seed(1)
         masks.append(dropout().forward()["y"])
     assert np.array_equal(masks[0], masks[1]) and np.array_equal(masks[0], masks[2])

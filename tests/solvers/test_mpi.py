@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from solver_cases import weights_of
 
-from caffelite.backends.cpu import target
 from caffelite.cli import main
 from caffelite.solvers.mpi.gradients import worth_factoring
+from caffelite.support import cores
 from caffelite.support.launch import launch
 
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
@@ -88,7 +88,7 @@ def test_resume_goes_on_with_another_number_of_ranks(ranks):
 @needs_mpi
 def test_only_the_wide_layer_is_factored_and_cores_are_shared(ranks):
     assert ranks[0]["factored"] == ["wide"]
-    assert "CAFFELITE_THREADS" in os.environ or sum(rank["threads"] for rank in ranks) <= max(target.CORES, RANKS)
+    assert "CAFFELITE_THREADS" in os.environ or sum(rank["threads"] for rank in ranks) <= max(cores.CORES, RANKS)
 
 
 @pytest.mark.parametrize(("rows", "ranks", "wanted"), [(64, 2, True), (64, 8, True), (64, 64, False), (512, 2, False)])

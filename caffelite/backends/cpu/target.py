@@ -1,21 +1,51 @@
-"""What the kernels need to know about the processor: vector width, register tile, cache size and thread count."""
+"""The processor that kernels are compiled for, and how work is sized for it."""
 
 from __future__ import annotations
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from caffelite.errors import require
-from caffelite.support.host import usable_cores
+from caffelite.ir.sizes import ceil_div, deferred, round_up
+from caffelite.support import cores
 
 
-def _setting(name: str) -> int | None:
-    text = os.environ.get(name, "").partition(",")[0].strip()
-    require(not text or (text.isdecimal() and int(text) > 0), f'{name} is "{text}"; it must be a whole number above 0')
-    return int(text) if text else None
+@dataclass(frozen=True)
+class InstructionSet:
+    """A tile's sums, one row of its right operand and a broadcast value all fit in the registers."""
+
+    lanes: int  # floats in a vector
+    registers: int
+    tile_rows: int
+    tile_vectors: int
+    memory_cycles: float  # for a float, on one of several busy cores; machines with wider vectors have faster memory
+    most_density: float  # up to which skipping zeros pays; wide vectors leave less to gain for the same branches
+
+
+AVX512 = InstructionSet(lanes=16, registers=32, tile_rows=6, tile_vectors=4, memory_cycles=0.5, most_density=0.3)
+AVX = InstructionSet(lanes=8, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=1, most_density=0.5)
+SSE = InstructionSet(lanes=4, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=2, most_density=0.5)
+NEON = InstructionSet(lanes=4, registers=32, tile_rows=6, tile_vectors=4, memory_cycles=2, most_density=0.5)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Each kernel carries `cpu` and `features` into LLVM, so Numba's own choice of them does not count."""
+
+    triple: str
+    cpu: str
+    features: str
+    native: InstructionSet
+    instructions: InstructionSet  # that kernels are shaped for; LLVM emulates any other than the native one
+    level2: int  # floats that a core's second cache holds
+
+    @property
+    def is_x86(self) -> bool:
+        return self.native is not NEON
 
 
 def _level2_floats() -> int:
@@ -25,59 +55,53 @@ def _level2_floats() -> int:
     return 512 * 256
 
 
-TRIPLE = llvm.get_process_triple()
-IS_X86 = TRIPLE.startswith("x86_64")
-CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten())
+def _detect() -> Target:
+    triple, cpu = llvm.get_process_triple(), os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else llvm.get_host_cpu_features().flatten())
+    flags = features.split(",")
+    native = NEON if "x86_64" not in triple else AVX512 if "+avx512f" in flags else AVX if "+avx" in flags else SSE
+    by_lanes, lanes = {each.lanes: each for each in (AVX512, AVX, NEON, native)}, cores.whole_setting("CAFFELITE_LANES")
+    require(lanes is None or lanes in by_lanes, f"CAFFELITE_LANES is {lanes}; it must be 4, 8 or 16")
+    return Target(triple, cpu, features, native, by_lanes[lanes] if lanes else native, _level2_floats())
 
-_flags = FEATURES.split(",")
-NATIVE_LANES = 16 if "+avx512f" in _flags else 8 if "+avx" in _flags else 4
-LANES = _setting("CAFFELITE_LANES") or NATIVE_LANES
-require(LANES in (4, 8, 16), f"CAFFELITE_LANES is {LANES}; it must be 4, 8 or 16")
-REGISTERS = 32 if LANES == 16 or not IS_X86 else 16
 
-# A tile's sums, one row of its right operand and a broadcast value all stay in registers.
-TILE_ROWS = 6
-TILE_VECTORS = REGISTERS // 8
-PANEL = TILE_VECTORS * LANES
+TARGET = _detect()
+LANES, TILE_ROWS, TILE_VECTORS = (
+    TARGET.instructions.lanes,
+    TARGET.instructions.tile_rows,
+    TARGET.instructions.tile_vectors,
+)
+PANEL = TILE_VECTORS * LANES  # columns of a tile
 LINE = 16  # floats in a cache line
-LEVEL2 = _level2_floats()
-
-CORES = usable_cores()
-threads = _setting("CAFFELITE_THREADS") or min(CORES, _setting("OMP_NUM_THREADS") or CORES)
+LEVEL2 = TARGET.level2
 
 
-def set_threads(count: int) -> None:
-    """Use this many threads in the nets built from now on."""
-    global threads
-    threads = max(1, count)
-
-
-def ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def round_up(total: int, size: int) -> int:
-    return ceil_div(total, size) * size
-
-
+@deferred
 def even_size(total: int, most: int, unit: int = 1) -> int:
     """The size of the fewest equal pieces of about `most` at most, in whole units."""
     return round_up(ceil_div(total, ceil_div(total, max(most, unit))), unit)
 
 
+@deferred
 def staggered(floats: int) -> int:
     """A pitch of an odd number of cache lines, so that rows spread over all cache sets."""
-    return (ceil_div(floats, LINE) | 1) * LINE
+    return ((floats + LINE - 1) // LINE | 1) * LINE
 
 
+@deferred
 def task_count(cycles: float, per_thread: int = 4) -> int:
     """How many tasks to cut work into: several a thread, to even out delays, but none too small to hand over."""
-    worthwhile = int(cycles // 6000)
+    worthwhile, threads = int(cycles // 6000), cores.threads
     if threads == 1 or worthwhile < 2:
         return 1
     return worthwhile if worthwhile < threads else min(worthwhile // threads, per_thread) * threads
 
 
+@deferred
+def tasks_for(units: int, cycles: float, per_thread: int = 4) -> int:
+    """`task_count`, for work that comes in this many units which cannot be cut."""
+    return min(units, task_count(cycles, per_thread))
+
+
 def describe() -> str:
-    return f"{CPU} CPU, vectors of {LANES} floats, {threads} thread{'s' * (threads > 1)}"
+    return f"{TARGET.cpu} CPU, vectors of {LANES} floats, {cores.threads} thread{'s' * (cores.threads > 1)}"

@@ -96,7 +96,7 @@ def train(args: argparse.Namespace) -> Solver:
 
 
 def run(args: argparse.Namespace) -> None:
-    from caffelite.solvers.team import join_group
+    from caffelite.solvers.process_group import join_group
 
     with join_group():
         train(args)

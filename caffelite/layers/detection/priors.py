@@ -7,9 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    maximum,
+    minimum,
+    positions,
+    where,
+)
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.settings import per_axis
@@ -57,31 +64,31 @@ class PriorBox(PlannedLayer):
         self.step = _width_and_height(settings, "step")
         self.variance = list(settings.variance) or [0.1]
         require(len(self.variance) in (1, 4) and min(self.variance) > 0, "give 1 or 4 variances, all above 0")
+        # For each corner value of the boxes at one position:
+        self._reach = Tensor.of(np.hstack([-self.sizes, self.sizes]).ravel() / 2)  # its distance from the centre
+        self._is_x, self._variances = (Tensor.of(np.resize(own, self._reach.size)) for own in ([1, 0], self.variance))
 
     def differentiable(self, bottom: int) -> bool:
         return False
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        fits = all(len(shape) == 4 and min(shape[2:]) > 0 for shape in bottoms)
+        fits = all(len(shape) == 4 and shape[2] > 0 and shape[3] > 0 for shape in bottoms)
         require(fits, f"the bottoms must be a feature map and an image, each with 4 axes, not {bottoms}")
         return [(1, 2, 4 * len(self.sizes) * math.prod(bottoms[0][2:]))]
 
-    def boxes(self, features: Shape, image: Shape) -> Array:
-        """The top: one row of corners (left, top, right, bottom), and one of their variances."""
-        rows, columns = features[2:]
-        extent = np.array(self.image or (image[3], image[2]), np.float64)
-        step = self.step or extent / (columns, rows)
-        centres = (np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1) + self.settings.offset) * step
-        top = np.empty((2, rows, columns, len(self.sizes), 4), np.float32)
-        top[0, ..., :2] = (centres[:, :, None] - self.sizes / 2) / extent
-        top[0, ..., 2:] = (centres[:, :, None] + self.sizes / 2) / extent
-        top[1] = self.variance
-        if self.settings.clip:
-            top[0].clip(0, 1, out=top[0])
-        return top.reshape(1, 2, -1)
-
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        return [Tensor.of(self.boxes(tensors.bottoms[0].shape, tensors.bottoms[1].shape))]
+        """The top has one row of corners (left, top, right, bottom), and one of their variances."""
+        counts, image = tensors.bottoms[0].shape[:1:-1], self.image or tensors.bottoms[1].shape[:1:-1]  # width first
+        steps = self.step or [length / count for length, count in zip(image, counts)]
+        centres = [
+            (positions(count, axis, 4) + self.settings.offset) * step
+            for count, axis, step in zip(counts, (2, 1), steps)
+        ]
+        x, y = ((centre + self._reach.along(3, 4)) * (1 / length) for centre, length in zip(centres, image))
+        corners, top = where(self._is_x.along(3, 4) > 0, x, y), Tensor.empty((2, *counts[::-1], self._reach.size))
+        plan.assign_part(top.narrow(0, 0, 1), minimum(maximum(corners, 0), 1) if self.settings.clip else corners)
+        plan.assign_part(top.narrow(0, 1, 1), self._variances.along(3, 4))
+        return [plan.reshape(top, tensors.top_shapes[0])]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         return [plan.full(x.shape, 0, x.order) for x in tensors.bottoms]

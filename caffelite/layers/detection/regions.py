@@ -7,10 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from caffelite.backends.cpu import Plan, Tensor, channels_last, sign, where
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.layers.base import register
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    channels_last,
+    sign,
+    where,
+)
+from caffelite.layers.base import all_equal, register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -71,7 +77,7 @@ class ROIPooling(PlannedLayer):
             down, across = np.divmod(tap, widths[bins])
             yield bins, origins[bins] + down * shape[3] + across
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
         x, y = plan.dense(tensors.bottoms[0], channels_last(4)), Tensor.empty(tensors.top_shapes[0], channels_last(4))
         regions = plan.reshape(tensors.bottoms[1], (y.shape[0], 5))
 
@@ -85,7 +91,7 @@ class ROIPooling(PlannedLayer):
         tensors.saved = x, regions
         return [y]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]) -> Gradients:
         def route(x: Array, regions: Array, y: Array, dy: Array, dx: Array) -> None:
             pixels, maxima, waiting, sums = _pixels(x), _pixels(y), _pixels(dy).copy(), _pixels(dx)
             sums[...] = 0
@@ -115,11 +121,11 @@ class SmoothL1Loss(PlannedLayer):
         return bottom < 2
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        sizes = {(shape[:1], math.prod(shape)) for shape in bottoms}
-        require(bottoms[0] and len(sizes) == 1, f"the bottoms must have one shape, not {bottoms}")
+        sizes = [(shape[:1], math.prod(shape)) for shape in bottoms]
+        require(bottoms[0] and all_equal(sizes), f"the bottoms must have one shape, not {bottoms}")
         return [()]
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, list[Tensor], float]]) -> Sequence[Tensor]:
         shape = tensors.bottoms[0].shape
         x, target, *weights = (plan.reshape(bottom, shape) for bottom in tensors.bottoms)
         gap = plan.compute((x - target) * weights[0] if weights else x - target)
@@ -128,7 +134,9 @@ class SmoothL1Loss(PlannedLayer):
         total = plan.sum(losses * weights[1] if len(weights) == 2 else losses, range(len(shape)))
         return [plan.reshape(plan.compute(total * tensors.saved[2]), ())]
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+    def backward(
+        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, list[Tensor], float]], diffs: list[Tensor]
+    ) -> Gradients:
         gap, weights, share = tensors.saved
         slope = where(abs(gap) < 1 / self.curvature, gap * self.curvature, sign(gap)) * share
         for factor in (diffs[0].along(0, gap.ndim), *weights):

@@ -103,8 +103,7 @@ class TransformingLayer(FileLayer):
         pixels, labels = batch.arrays
         if top[0].shape != pixels.shape:
             top[0].resize(checked_shape(pixels.shape))
-        top[0].values.pending = None
-        self.transform.normalize(pixels, batch.draws, top[0].data)
+        self.transform.normalize(pixels, batch.draws, top[0].values.overwrite(pixels.shape))
         if len(top) > 1:
             overwrite(top[1], labels)
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caffelite.backends.cpu import Plan, Tensor
 from caffelite.blob import Shape
+from caffelite.ir import (
+    Plan,
+    Tensor,
+)
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait

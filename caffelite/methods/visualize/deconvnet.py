@@ -6,7 +6,6 @@ last pass and goes back through each layer's usual backward, except where the me
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import TypeGuard
 from weakref import WeakKeyDictionary
@@ -14,21 +13,23 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.backends.cpu import Plan, Tensor, maximum
 from caffelite.blob import Array, Blob, Shape
 from caffelite.errors import CaffeError, require
 from caffelite.graph.wiring import LayerInstance
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    maximum,
+)
 from caffelite.layers.base import overwrite
 from caffelite.layers.normalization import BatchNorm
-from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Stochastic
+from caffelite.layers.planned import BackwardRule, Gradients, LayerTensors, PlannedLayer, Stochastic
 from caffelite.layers.traits import Trait
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import NetParameter
 
 METHODS = ("deconvnet", "guided", "gradient")
 MOST_TWINS = 4  # that are kept for each net
-
-Rule = Callable[[Plan, LayerTensors, list[Tensor]], Gradients]
 
 _twins: WeakKeyDictionary[Net, dict[tuple[str, str], Twin]] = WeakKeyDictionary()
 
@@ -69,7 +70,7 @@ class Twin:
         for original, copy in self._pairs:
             copy.place, copy.learning = original.place, [False] * len(copy.learning)
             if isinstance(copy.layer, PlannedLayer):
-                copy.layer.backward = _rule(copy.layer, method)  # type: ignore[assignment]
+                copy.backward_rule = _rule(copy.layer, method)
             elif method != "gradient" and Trait.RECTIFIER in copy.layer.traits:
                 raise CaffeError(f"{copy.place}: {method} needs a layer with Trait.RECTIFIER to be a PlannedLayer")
         self._weights = [
@@ -82,8 +83,8 @@ class Twin:
 
     def repeat_pass(self) -> None:
         """Run on the net's inputs with the random numbers that it drew last, unless that is done already."""
-        if moves := {own.values: blob.values for blob, own in self._weights if own.values is not blob.values}:
-            self._net.engine.move_parameters(moves)
+        for blob, own in self._weights:
+            own.values = blob.values
         random = [(a.layer, b.layer) for a, b in self._pairs if isinstance(a.layer, Stochastic)]
         versions = [blob.values.poll() for blob, _ in self._weights]
         state = versions, [layer.get_state() for layer, _ in random]
@@ -148,7 +149,7 @@ def _uses_batch_statistics(layer: object) -> TypeGuard[BatchNorm]:
     return isinstance(layer, BatchNorm) and not layer.uses_stored
 
 
-def _rule(layer: PlannedLayer, method: str) -> Rule:
+def _rule(layer: PlannedLayer, method: str) -> BackwardRule:
     if Trait.RECTIFIER in layer.traits and method != "gradient":
         return partial(_rectified, layer.backward if method == "guided" else _unchanged)
     if method == "deconvnet" and Trait.GAIN in layer.traits:
@@ -163,7 +164,7 @@ def _unchanged(plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradie
     return diffs
 
 
-def _rectified(then: Rule, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+def _rectified(then: BackwardRule, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
     return then(plan, tensors, [plan.compute(maximum(diffs[0], 0), tensors.tops[0].order)])
 
 

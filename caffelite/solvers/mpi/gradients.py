@@ -10,17 +10,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from caffelite.backends.cpu import Plan, Tensor, target, where
-from caffelite.blob import Array, aligned_zeros
-from caffelite.execution.trace import GradientUse
-from caffelite.graph.wiring import LayerInstance, Parameter
+from caffelite.blob import ALIGNMENT, Array, aligned_zeros
+from caffelite.execution.parameters import ParameterBuffers
+from caffelite.execution.trace import Gradient, GradientUse
+from caffelite.graph.wiring import Parameter
+from caffelite.ir import (
+    Plan,
+    Tensor,
+    where,
+)
+from caffelite.ir.sizes import round_up
 from caffelite.layers.inner_product import InnerProduct
-from caffelite.layers.planned import LayerTensors
 from caffelite.solvers.mpi.world import World
-from caffelite.solvers.update import ParameterState, UpdatePath, Updater
+from caffelite.solvers.parameter_state import ParameterState, RuleRecorder
+from caffelite.solvers.update import UpdatePath
 
 BUCKET_FLOATS = 2**20
 FLOPS_PER_BYTE = 200  # what a machine computes while its link moves a byte: 250 GFLOP/s on 10 Gbit/s
@@ -42,24 +49,24 @@ def worth_factoring(rows: int, inputs: int, outputs: int, ranks: int) -> bool:
     return 0 < cost < summing_bytes(inputs * outputs, ranks)
 
 
-def _is_wide(slot: ParameterState, passes: int, ranks: int) -> bool:
-    instance = slot.parameter.users[0]
+def _is_wide(state: ParameterState, passes: int, ranks: int) -> bool:
+    instance = state.users[0]
     layer = instance.layer
-    if not isinstance(layer, InnerProduct) or slot.blob is not layer.blobs[0]:
+    if not isinstance(layer, InnerProduct) or state.blob is not layer.blobs[0]:
         return False
     return worth_factoring(passes * math.prod(instance.first_shapes[0][:-1]), layer.inputs, layer.outputs, ranks)
 
 
-def _in_buckets(slots: list[ParameterState]) -> list[list[ParameterState]]:
+def _in_buckets(states: list[ParameterState]) -> list[list[ParameterState]]:
     """In the order of the backward pass."""
     buckets: list[list[ParameterState]] = []
     filled = BUCKET_FLOATS
-    for slot in sorted(slots, key=lambda slot: -slot.parameter.users[0].index):
+    for state in sorted(states, key=lambda state: -state.users[0].index):
         if filled >= BUCKET_FLOATS:
             buckets.append([])
             filled = 0
-        buckets[-1].append(slot)
-        filled += slot.blob.count
+        buckets[-1].append(state)
+        filled += state.blob.count
     return buckets
 
 
@@ -69,30 +76,32 @@ class _Place(NamedTuple):
 
 
 class SharedUpdatePath(UpdatePath):
-    """The route of one rank among several. Its passes must all be announced by `next_pass`."""
+    """The path of one rank among several. Its passes must all be announced by `next_pass`."""
 
-    def __init__(self, world: World, updater: Updater, may_fuse: bool) -> None:
-        self.world, self.passes = world, updater.settings.iter_size
-        free = [slot for slot in updater.learning if may_fuse and slot.has_one_source]
-        self.factored = {slot.parameter: slot for slot in free if _is_wide(slot, self.passes, world.count)}
+    def __init__(
+        self, world: World, recorder: RuleRecorder, states: Sequence[ParameterState], free: Collection[ParameterState]
+    ) -> None:
+        self.world, self.passes = world, recorder.settings.iter_size
+        free = [state for state in states if state in free]  # in the same order on all ranks
+        self.factored = {state.parameter: state for state in free if _is_wide(state, self.passes, world.count)}
         self.buckets: list[Array] = []
         self._places: dict[Parameter, _Place] = {}
-        staged = [slot for slot in free if slot.parameter not in self.factored]
+        staged = [state for state in free if state.parameter not in self.factored]
         for members in _in_buckets(staged):
             self._add_bucket(members)
-        tensors = {slot: Tensor.over(self._places[slot.parameter].memory, (slot.blob.count,)) for slot in staged}
-        super().__init__(updater, may_fuse, tensors)
+        tensors = {state: Tensor.over(self._places[state.parameter].memory, (state.blob.count,)) for state in staged}
+        super().__init__(recorder, states, free, tensors)
         self._uneven = _UnevenBatches(self)
         self._adds = Tensor.of(0.0)  # whether this pass adds to the buckets, or is the first
         self._pass = 0
         self._requests: list[Any] = []
 
     def _add_bucket(self, members: list[ParameterState]) -> None:
-        sizes = [target.round_up(slot.blob.count, target.LINE) for slot in members]
+        sizes = [round_up(state.blob.count, ALIGNMENT // 4) for state in members]
         bucket, start = aligned_zeros(sum(sizes)), 0
-        for slot, size in zip(members, sizes):
-            full = len(self.buckets) + (slot is members[-1])
-            self._places[slot.parameter] = _Place(bucket[start : start + slot.blob.count], full)
+        for state, size in zip(members, sizes):
+            full = len(self.buckets) + (state is members[-1])
+            self._places[state.parameter] = _Place(bucket[start : start + state.blob.count], full)
             start += size
         self.buckets.append(bucket)
 
@@ -101,38 +110,31 @@ class SharedUpdatePath(UpdatePath):
         self._adds.array()[()] = index > 0
         if not self.factored:
             return self
-        sizes = tuple(parameter.users[0].tops[0].count for parameter in self.factored)
+        sizes = tuple(state.users[0].tops[0].count for state in self.factored.values())
         return self if len(set(self.world.roll_call(hash(sizes)))) == 1 else self._uneven
 
-    def record(
-        self,
-        plan: Plan,
-        parameter: Parameter,
-        gradient: Tensor,
-        instance: LayerInstance,
-        tensors: LayerTensors,
-        diffs: list[Tensor],
-        even: bool = True,
-    ) -> None:
-        if parameter in self._places:
-            self._stage(plan, self._places[parameter], gradient)
+    def record(self, plan: Plan, buffers: ParameterBuffers, gradient: Gradient, even: bool = True) -> None:
+        if gradient.parameter in self._places:
+            self._stage(plan, self._places[gradient.parameter], gradient.tensor)
             return
-        if parameter in self.factored:
-            layer = instance.layer
+        if gradient.parameter in self.factored:
+            layer = gradient.layer
             assert isinstance(layer, InnerProduct)
-            if even and worth_factoring(tensors.saved.shape[0], layer.inputs, layer.outputs, self.world.count):
-                gradient = self._multiply_out(plan, layer, tensors.saved, diffs[0])
+            x, dy = layer.gradient_factors(plan, gradient.tensors, gradient.top_diffs)
+            if even and worth_factoring(int(x.shape[0]), layer.inputs, layer.outputs, self.world.count):
+                total = self._multiply_out(plan, layer, x, dy)
             else:
-                share, gradient = self._share_of(plan, gradient), Tensor.empty(gradient.shape)
-                plan.host(self.world.comm.Allreduce, [share], [gradient])
-        super().record(plan, parameter, gradient, instance, tensors, diffs)
+                total = Tensor.empty(gradient.tensor.shape)
+                plan.host(self.world.comm.Allreduce, [self._share_of(plan, gradient.tensor)], [total])
+            gradient = gradient._replace(tensor=total)
+        super().record(plan, buffers, gradient)
 
     def _share_of(self, plan: Plan, tensor: Tensor) -> Tensor:
         return plan.compute(tensor * (1 / self.world.count), range(tensor.ndim))
 
     def _multiply_out(self, plan: Plan, layer: InnerProduct, x: Tensor, dy: Tensor) -> Tensor:
         rows = x.shape[0]
-        factors = plan.contiguous(x), self._share_of(plan, plan.reshape(dy, (rows, layer.outputs)))
+        factors = plan.contiguous(x), self._share_of(plan, dy)
         all_x, all_dy = (Tensor.empty((rows * self.world.count, factor.shape[1])) for factor in factors)
         for own, whole in zip(factors, (all_x, all_dy)):
             plan.host(self.world.comm.Allgather, [own], [whole])
@@ -156,7 +158,7 @@ class SharedUpdatePath(UpdatePath):
 
     def complete(self) -> None:
         self._send(len(self.buckets))
-        late = [slot.blob for slot in self.gathered if slot.parameter not in self.factored]
+        late = [state.blob for state in self.gathered if state.parameter not in self.factored]
         self.world.average(blob.gradient.write(blob.shape) for blob in late)
         self.world.mpi.Request.Waitall(self._requests)
         self._requests = []
@@ -165,16 +167,8 @@ class SharedUpdatePath(UpdatePath):
 class _UnevenBatches:
     """For a pass in which the ranks' batches differ in size, as regions of interest do, and cannot be stacked."""
 
-    def __init__(self, route: SharedUpdatePath) -> None:
-        self.route = route
+    def __init__(self, path: SharedUpdatePath) -> None:
+        self._path = path
 
-    def record(
-        self,
-        plan: Plan,
-        parameter: Parameter,
-        gradient: Tensor,
-        instance: LayerInstance,
-        tensors: LayerTensors,
-        diffs: list[Tensor],
-    ) -> None:
-        self.route.record(plan, parameter, gradient, instance, tensors, diffs, even=False)
+    def record(self, plan: Plan, buffers: ParameterBuffers, gradient: Gradient) -> None:
+        self._path.record(plan, buffers, gradient, even=False)

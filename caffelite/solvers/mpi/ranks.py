@@ -1,25 +1,25 @@
-"""A solver's team when a launcher has started several processes."""
+"""A solver's group when a launcher has started several processes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from types import TracebackType
 
 import numpy as np
 
 from caffelite.blob import Array, Blob
-from caffelite.layers.planned import PlannedLayer
 from caffelite.layers.python import Python
 from caffelite.layers.recurrent import LSTM, RNN
 from caffelite.layers.sources.files import StreamLayer
 from caffelite.net import Net
 from caffelite.solvers.mpi.gradients import SharedUpdatePath
 from caffelite.solvers.mpi.world import join_world
+from caffelite.solvers.process_group import ProcessGroup, Value
 from caffelite.solvers.resume import LayerStates, layer_states
 from caffelite.solvers.scores import Tally
 from caffelite.solvers.signals import Requests
-from caffelite.solvers.team import ProcessGroup, Value
-from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.solvers.update import NewPath
 from caffelite.support.seeds import new_seed, set_random_seed
 
 EFFECT_BITS = {"stop": 2, "snapshot": 4, "interrupt": 8}  # in the answer to a roll call, above the wish
@@ -52,11 +52,11 @@ class Ranks(ProcessGroup):
             for instance in each.engine.instances:
                 if each is net or not isinstance(instance.layer, StreamLayer):
                     instance.layer.set_rank(self.rank, self.count)
-        layers = [instance.layer for instance in net.engine.instances if isinstance(instance.layer, PlannedLayer)]
-        self._statistics = [blob for layer in layers if not (layer.learns or layer.repeatable) for blob in layer.blobs]
+        self._statistics = [blob for layer in net.engine.layers_with_statistics for blob in layer.blobs]
 
-    def route(self, updater: Updater, may_fuse: bool) -> UpdatePath:
-        return SharedUpdatePath(self.world, updater, may_fuse)
+    @property
+    def new_path(self) -> NewPath:
+        return partial(SharedUpdatePath, self.world)
 
     def agree(self, wish: bool = True) -> bool:
         heard = {self.requests.heard.pop() for _ in range(len(self.requests.heard))}

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from caffelite.backends.cpu import target
 from caffelite.blob import Array
 from caffelite.errors import CaffeError, import_extra, require
+from caffelite.support import cores
 from caffelite.support.host import allowed_cores
 from caffelite.support.launch import launch
 from caffelite.support.log import log
@@ -51,10 +51,10 @@ class World:
         """Split the cores among the ranks of this host that the launcher has let run on them."""
         host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
         own = allowed_cores()
-        rivals = sum(bool(own & cores) for cores in host.allgather(own))
+        rivals = sum(bool(own & theirs) for theirs in host.allgather(own))
         host.Free()
         if not os.environ.get("CAFFELITE_THREADS"):
-            target.set_threads(min(target.threads, target.CORES // rivals))
+            cores.set_threads(min(cores.threads, cores.CORES // rivals))
 
     def roll_call(self, answer: int = 0) -> list[int]:
         """Wait for all ranks, and return each one's answer."""

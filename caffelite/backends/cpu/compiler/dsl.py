@@ -12,12 +12,12 @@ from typing import Annotated, Any, get_type_hints
 
 from llvmlite import ir
 
-from caffelite.backends.cpu.target import IS_X86, LANES, NATIVE_LANES
+from caffelite.backends.cpu.target import LANES, TARGET
 
 F32, F64, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
 
-# Field types of a kernel's arguments. The planner fills in numbers, tensors and tables; the kernel sees IR values.
+# Field types of a kernel's arguments. The planner fills in sizes, tensors and tables; the kernel sees IR values.
 Int = Annotated[Any, None]
 Floats = Annotated[Any, F32]
 Doubles = Annotated[Any, F64]
@@ -223,6 +223,23 @@ def vector_of(scalars: Sequence[Value]) -> Value:
     return Value(vector)
 
 
+def first_lanes(vector: Value, count: Value) -> Value:
+    """The vector with zeros from lane `count` on, where it was loaded from past the end of its array."""
+    lanes = vector_of([constant(lane, I32) for lane in range(vector.width)])
+    return select(lanes < count.convert("trunc", I32), vector, 0.0)
+
+
+def store_first(target: Pointer, vector: Value, room: Value) -> None:
+    """Store as many lanes as there is room for. Masked stores are slow on some processors, so this is a branch."""
+    for fits in either(room >= vector.width):
+        if fits:
+            target.store(vector)
+        else:
+            (lanes := local_array(vector.width)).store(vector)
+            for lane in loop(room):
+                target[lane] = lanes[lane]
+
+
 def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     return Value(builder.shuffle_vector(a.ir, b.ir, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))))
 
@@ -311,9 +328,9 @@ def either(condition: Value) -> Iterator[bool]:
 
 def settled(vector: Value) -> Value:
     """The same vector, computed before any later load. Left alone, the scheduler hoists loads until a tile spills."""
-    if vector.width > NATIVE_LANES:
+    if vector.width > TARGET.native.lanes:
         return vector
-    constraints = f"={'v' if IS_X86 else 'w'},0,~{{memory}}"
+    constraints = f"={'v' if TARGET.is_x86 else 'w'},0,~{{memory}}"
     return Value(builder.asm(ir.FunctionType(vector.ir.type, [vector.ir.type]), "", constraints, [vector.ir], True))
 
 

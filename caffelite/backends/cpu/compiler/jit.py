@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,16 @@ import llvmlite
 import llvmlite.binding as llvm
 from platformdirs import user_cache_path
 
-from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.target import TARGET
+from caffelite.errors import CaffeError
 from caffelite.formats.atomic import atomic_path
 from caffelite.support.log import log
 
 DIGEST_SIZE = hashlib.sha256().digest_size
 
 _lock = threading.RLock()
+_names: dict[int, str] = {}  # of the kernels, by address
 compiled_count = 0  # kernels that this process did not find on disk
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
@@ -32,11 +35,11 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that i
 @cache
 def cache_folder() -> Path:
     """One folder for each version of the kernels' sources and each processor."""
-    digest = hashlib.sha256(repr((llvmlite.__version__, target.TRIPLE, target.FEATURES, target.LANES)).encode())
+    digest = hashlib.sha256(repr((llvmlite.__version__, replace(TARGET, level2=0))).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     root = os.environ.get("CAFFELITE_CACHE") or user_cache_path("caffelite")
-    return Path(root, f"{target.CPU}-{digest.hexdigest()[:16]}")
+    return Path(root, f"{TARGET.cpu}-{digest.hexdigest()[:16]}")
 
 
 class Kernel:
@@ -55,6 +58,7 @@ class Kernel:
         if found is None:
             with _lock:
                 found = self.addresses[variant] = self.addresses.get(variant) or _link(self._machine_code(variant))
+                _names[found] = self.emit.__name__
         return found
 
     def prepare(self, *variant: Hashable) -> None:
@@ -74,7 +78,7 @@ class Kernel:
             if hashlib.sha256(stored[DIGEST_SIZE:]).digest() == stored[:DIGEST_SIZE]:
                 return stored[DIGEST_SIZE:]
         code = self._compile(variant)
-        with suppress(OSError):  # without a writable cache, each process compiles for itself
+        with suppress(OSError, CaffeError):  # without a writable cache, each process compiles for itself
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_path(path) as temporary:
                 temporary.write_bytes(hashlib.sha256(code).digest() + code)
@@ -94,6 +98,7 @@ class Kernel:
 
         def generate(context: Any, builder: Any, _: Any, operands: list[Any]) -> Any:
             dsl.builder = builder
+            _compile_for_target(builder.function)
             address, task, scratch = map(dsl.Value, operands)
             words = address.pointer(dsl.I64)
             self.emit(dsl.read_record(self.record, words) if self.record else words, task, scratch.pointer(), *variant)
@@ -116,11 +121,22 @@ def kernel(record: type | None = None) -> Callable[[Callable[..., None]], Kernel
     return lambda emit: Kernel(emit, record)
 
 
+def kernel_name(address: int) -> str:
+    return _names[address]
+
+
+def _compile_for_target(function: Any) -> None:
+    """These attributes override Numba's choice of processor, as long as the function stays out of Numba's wrapper."""
+    function.attributes.add("noinline")
+    # llvmlite's `add` takes only the attributes that have no value.
+    set.update(function.attributes, [f'"target-cpu"="{TARGET.cpu}"', f'"target-features"="{TARGET.features}"'])
+
+
 def _link(code: bytes) -> int:
     name, _, object_file = code.partition(b"\0")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(target.TRIPLE).create_target_machine()
+    machine = llvm.Target.from_triple(TARGET.triple).create_target_machine()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
     engine.finalize_object()

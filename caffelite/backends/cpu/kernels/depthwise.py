@@ -1,7 +1,7 @@
 """Depthwise 3x3 convolution at stride 1 or 2, and its weight gradient, channels-last.
 
 For a few channels at a time, a kernel slides along a row with the nine weights, or their nine sums, in registers, and
-loads each input once. Other depthwise shapes take the general path in `windows`.
+loads each input once. Other depthwise shapes take the general path in `sliding`.
 """
 
 from __future__ import annotations
@@ -12,15 +12,16 @@ from typing import NamedTuple
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, loop, select
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.image import Image
 from caffelite.backends.cpu.kernels.transposition import add_transposed
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import LANES, LINE, ceil_div, even_size, staggered, task_count
+from caffelite.backends.cpu.target import LANES, LINE, even_size, staggered, tasks_for
 from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
-from caffelite.ir.tensor import Tensor, channels_last
+from caffelite.ir.sizes import ceil_div
+from caffelite.ir.tensor import Tensor
 from caffelite.ir.window import Window
 
 BLOCK_PIXELS = 16
@@ -45,7 +46,7 @@ class Slide(NamedTuple):
         images, channels, height, width = shape
         block_pixels = even_size(width, BLOCK_PIXELS)
         units = images * height * ceil_div(width, block_pixels)
-        tasks = min(units, task_count(images * height * width * ceil_div(channels, LANES) * 10, 2))
+        tasks = tasks_for(units, images * height * width * ceil_div(channels, LANES) * 10, 2)
         return Slide(Image.of(x, window.pad), height, width, channels, block_pixels, units, tasks)
 
 
@@ -117,19 +118,17 @@ def slide_weights(job: Forward, task: Value, scratch: Pointer, stride: int) -> N
     _blocks(job.slide, task, stride, work)
 
 
-def convolve(plan: Plan, x: Tensor, taps: Tensor, window: Window, shape: Shape) -> Tensor:
+def convolve(plan: KernelPlan, x: Tensor, taps: Tensor, window: Window, result: Tensor) -> None:
     """`taps` is a view [3, 3, channels] that is contiguous along the channels."""
-    result = Tensor.empty(shape, channels_last(4))
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        slide = Slide.of(x, window, shape)
+        slide = Slide.of(x, window, result.shape)
         job = Forward(slide, taps, taps.strides[0], taps.strides[1], fused.epilogue(slide.tasks))
         return [
             Call(slide_weights.address(window.stride[0]), job, slide.tasks, BLOCK_PIXELS * staggered(BLOCK_CHANNELS))
         ]
 
     plan.native(lower, [x, taps], [result], (1,))
-    return result
 
 
 class Gradient(NamedTuple):
@@ -176,10 +175,10 @@ def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> Non
     _blocks(job.slide, task, stride, work)
 
 
-def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window) -> Tensor:
+def weight_gradient(plan: KernelPlan, x: Tensor, dy: Tensor, window: Window, result: Tensor) -> None:
     slide = Slide.of(x, window, dy.shape)
     partials = Tensor.empty((slide.tasks, 9, staggered(slide.channels)))
     job = Gradient(slide, dy, dy.stride_over((0, 2, 3)), partials, partials.shape[2])
     plan.native(lambda fused: [Call(slide_sums.address(window.stride[0]), job, slide.tasks)], [x, dy], [partials])
     by_channel = partials.narrow(2, 0, slide.channels).transpose(0, 2, 1)
-    return add_transposed(plan, by_channel, Tensor.empty((slide.channels, 1, 3, 3)))
+    add_transposed(plan, by_channel, result)

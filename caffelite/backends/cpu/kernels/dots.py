@@ -8,11 +8,12 @@ from typing import NamedTuple
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, least, loop, spans
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import LANES, LINE, ceil_div, task_count
-from caffelite.ir.plan import Plan
+from caffelite.backends.cpu.target import LANES, LINE, tasks_for
+from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Tensor
 
 STREAMS = 8  # rows of the matrix read side by side
@@ -35,7 +36,6 @@ class Dots(NamedTuple):
 def dot_rows(job: Dots, task: Value, scratch: Pointer) -> None:
     start, end = (unit * LINE for unit in dsl.share((job.columns + (LINE - 1)) // LINE, job.tasks, task))
     whole = job.depth & -LANES
-    in_tail = dsl.vector_of([dsl.constant(lane) for lane in range(LANES)]) < job.depth - whole
     for first, columns in spans(least(end, job.columns), BLOCK_COLUMNS, start):
         for column in loop(0, columns, STREAMS):
             streams = [job.b + (first + least(column + i, columns - 1)) * job.b_pitch for i in range(STREAMS)]
@@ -46,17 +46,17 @@ def dot_rows(job: Dots, task: Value, scratch: Pointer) -> None:
                     for total, stream in zip(totals, streams):
                         total.value = dsl.fma(left, (stream + k).load(), total.value)
                 for i, (total, stream) in enumerate(zip(totals, streams)):
-                    tail = dsl.select(in_tail, (a + whole).load() * (stream + whole).load(), 0.0)
+                    tail = dsl.first_lanes((a + whole).load() * (stream + whole).load(), job.depth - whole)
                     scratch[row * BLOCK_COLUMNS + column + i] = dsl.fold_lanes(total.value + tail, operator.add)
         job.epilogue.deliver(Block(0, job.rows, first, columns, 0, scratch, BLOCK_COLUMNS))
 
 
-def multiply_few(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
+def multiply_few(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> None:
     """`result` = a b, where both are contiguous along the depth."""
     (rows, depth), columns = a.shape, b.shape[1]
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        tasks = min(ceil_div(columns, LINE), task_count((rows + 1) * b.size / LANES))
+        tasks = tasks_for(ceil_div(columns, LINE), (rows + 1) * b.size // LANES)
         job = Dots(a, a.strides[0], b, b.strides[1], rows, depth, columns, tasks, fused.epilogue(1))
         return [Call(dot_rows.address(), job, tasks, rows * BLOCK_COLUMNS)]
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, least, select, spans
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tiles, Upcoming, multiply_tiles, pack_panels
@@ -20,15 +21,14 @@ from caffelite.backends.cpu.target import (
     LINE,
     PANEL,
     TILE_ROWS,
-    ceil_div,
     even_size,
-    round_up,
     staggered,
     task_count,
 )
 from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
+from caffelite.ir.sizes import ceil_div, deferred, rank, round_up
 from caffelite.ir.tensor import Tensor
+from caffelite.support import cores
 
 PANELS_IN_CACHE = LEVEL2 // 4  # floats; as much again is being fetched
 LEAST_COLUMNS = 128  # that share one read of the left operand
@@ -140,65 +140,70 @@ def product_cycles(groups: int, rows: int, depth: int, columns: int) -> float:
     return groups * rows * (depth + 8) * max(ceil_div(columns, LANES), 1.7) / 2
 
 
-def packed(plan: Plan, b: Matrices) -> Tensor:
+@deferred
+def _packing_parts(groups: int, depth: int, columns: int, column_stride: int) -> tuple[int, int]:
+    """Into how many parts to cut the columns and the depth."""
+    parts = ceil_div(task_count(groups * depth * round_up(columns, LANES)), groups)
+    column_parts = 1 if column_stride == 1 else min(parts, ceil_div(columns, PANEL))
+    return column_parts, ceil_div(parts, column_parts)
+
+
+def packed(plan: KernelPlan, b: Matrices) -> Tensor:
     groups, depth, columns = b.shape
 
-    def build(plan: Plan) -> Tensor:
-        panels = Tensor.empty((groups, depth * round_up(columns, LANES)))
-
-        def lower(fused: FusedPointwise) -> list[Call]:
-            parts, source = ceil_div(task_count(panels.size), groups), b.source()
-            column_parts = 1 if source.column_stride == 1 else min(parts, ceil_div(columns, PANEL))
-            depth_parts = ceil_div(parts, column_parts)
-            job = Packing(
-                source, depth, columns, panels, depth, b.view.strides[0], panels.strides[0], column_parts, depth_parts
-            )
-            return [Call(pack_panels.address(PANEL), job, groups * column_parts * depth_parts)]
-
-        plan.native(lower, [b.view], [panels])
+    def build(plan: KernelPlan) -> Tensor:
+        panels, source = Tensor.empty((groups, depth * round_up(columns, LANES))), b.source()
+        parts = _packing_parts(groups, depth, columns, source.column_stride)
+        job = Packing(source, depth, columns, panels, depth, b.view.strides[0], panels.strides[0], *parts)
+        plan.native(lambda _: [Call(pack_panels.address(PANEL), job, groups * math.prod(parts))], [b.view], [panels])
         return panels
 
-    return plan.derived(("panels", b.split), [b.view], build)
+    return plan.derived(("panels", b.split), b.view, build)
 
 
-def depth_parts(cycles: float, independent_tasks: int, depth: int) -> int:
+@deferred
+def depth_parts(groups: int, rows: int, depth: int, columns: int, independent_tasks: int) -> int:
     """Into how many parts to cut a long sum whose result is too small to occupy the threads."""
-    wanted = min(task_count(cycles), 2 * target.threads)
+    wanted = min(task_count(product_cycles(groups, rows, depth, columns)), 2 * cores.threads)
     return max(1, min(ceil_div(wanted, independent_tasks), depth // 128))
 
 
-def multiply(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
-    """`result` = a b, with the groups side by side along the result's column `axes`, and `parts` one below another."""
-    (groups, rows, depth), columns, panels = a.shape, b.shape[2], packed(plan, b)
+@deferred
+def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[int, ...]:
+    """The fields of the product's `Blocking` from `row_parts` on, its tasks, and a task's scratch memory."""
+    part_depth = ceil_div(depth, parts)
+    tasks = task_count(product_cycles(groups, rows, depth, columns))
+    wanted = ceil_div(tasks, groups * parts)
+    width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
+    most_row_parts = max(1, rows // LEAST_ROWS)
+    if most_row_parts * ceil_div(columns, width) < wanted:
+        width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
+    block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
+    row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
+    if block_depth < part_depth:
+        row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
+    cut = (row_parts, ceil_div(columns, width))
+    row_parts, column_parts = balanced(cut, (rows, columns), groups * parts, min(tasks, cores.threads))
+    width = round_up(ceil_div(columns, column_parts), PANEL)
+    blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
+    kept_rows = ceil_div(rows, row_parts) if block_depth < part_depth else 0
+    return *blocking[4:], blocking.tasks, blocking.sums_size(kept_rows)
+
+
+def multiply(plan: KernelPlan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
+    """`result` = a b, with the groups side by side along the result's column `axes`.
+
+    With several `parts`, the depth is cut into that many, and their products lie one below another.
+    """
+    size, panels = (*a.shape, b.shape[2]), packed(plan, b)
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        part_depth = ceil_div(depth, parts)
-        tasks = task_count(product_cycles(groups, rows, depth, columns))
-        wanted = ceil_div(tasks, groups * parts)
-        width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
-        most_row_parts = max(1, rows // LEAST_ROWS)
-        if most_row_parts * ceil_div(columns, width) < wanted:
-            width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
-        block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
-        row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
-        if block_depth < part_depth:
-            row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
-        cut = (row_parts, ceil_div(columns, width))
-        row_parts, column_parts = balanced(cut, (rows, columns), groups * parts, min(tasks, target.threads))
-        width = round_up(ceil_div(columns, column_parts), PANEL)
-        kept_rows = ceil_div(rows, row_parts) if block_depth < part_depth else 0
-        blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
-        left = a.view, a.view.strides[0], a.row_offsets(), a.column_offsets()
-        fetches_left = int(a.view.stride_over([a.view.ndim - 1]) == 1 and a.view.shape[-1] >= LINE)  # in whole lines
-        job = Product(
-            *left,
-            panels,
-            panels.strides[0],
-            blocking,
-            fetches_left,
-            multiply_tiles.address(False),
-            fused.epilogue(row_parts),
-        )
-        return [Call(multiply_blocks.address(), job, blocking.tasks, blocking.sums_size(kept_rows))]
+        *cut, tasks, scratch = _cut(*size, parts)
+        blocking, view = Blocking(*size, *cut), a.view
+        left = view, view.strides[0], a.row_offsets(), a.column_offsets()
+        fetches_left = int(view.is_innermost(-1) and rank(view.shape[-1]) >= LINE)  # in whole lines
+        right, epilogue = (panels, panels.strides[0]), fused.epilogue(blocking.row_parts)
+        job = Product(*left, *right, blocking, fetches_left, multiply_tiles.address(False), epilogue)
+        return [Call(multiply_blocks.address(), job, tasks, scratch)]
 
     plan.native(lower, [a.view, panels], [result], axes)

@@ -1,4 +1,4 @@
-"""A channels-last image as a kernel's argument, with zeros that stand for its padding."""
+"""An image as a kernel's argument, with zeros that stand for its padding."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, sel
 from caffelite.blob import Shape, aligned_zeros
 from caffelite.ir.tensor import Tensor
 
-_zeros = lru_cache(maxsize=64)(aligned_zeros)
+
+@lru_cache(maxsize=64)
+def _zeros(count: int) -> Tensor:
+    return Tensor.over(aligned_zeros(count), (count,))
 
 
 class Image(NamedTuple):
@@ -26,10 +29,10 @@ class Image(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, pad: Shape) -> Image:
         (image, _, row, pixel), (_, channels, height, width) = tensor.strides, tensor.shape
-        return Image(tensor, image, row, pixel, height, width, pad[0], pad[1], _zeros(channels))
+        return Image(tensor, image, row, pixel, height, width, pad[0], pad[1], _zeros(int(channels)))
 
     def pixel(self, image: Value, y: Value, x: Value) -> Pointer:
-        """The channels at a position in the padded image."""
+        """The first channel at a position in the padded image."""
         y, x = y - self.pad_y, x - self.pad_x
         inside = (y >= 0) & (y < self.height) & (x >= 0) & (x < self.width)
         return select(

@@ -1,15 +1,17 @@
-"""Reads rows of a dense table by index, and adds rows into one. Indices are floats that the caller has checked."""
+"""Reads rows or single values of a dense table by index, and adds rows into one. Indices are floats."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import I64, Floats, Int, Pointer, Value, loop, when
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.schedule.calls import Call
-from caffelite.backends.cpu.target import LINE, task_count
-from caffelite.ir.plan import Plan
+from caffelite.backends.cpu.target import LINE, tasks_for
+from caffelite.ir.operations import Gather, GatherAlong, ScatterAdd
 from caffelite.ir.tensor import Tensor
 
 AHEAD = 4  # rows, which no hardware prefetcher could guess
@@ -25,12 +27,17 @@ class Lookup(NamedTuple):
     tasks: Int
 
 
+def _index(number: Value, count: Value) -> Value:
+    """The nearest index that is in range, or 0 for NaN."""
+    return dsl.least(dsl.select(number > 0.0, dsl.least(number, 2.0**31), 0.0).convert("fptosi", I64), count - 1)
+
+
 @kernel(Lookup)
 def move_rows(job: Lookup, task: Value, scratch: Pointer, adds: bool) -> None:
     """When adding, a task takes the rows that land in its own share of the table."""
 
     def index(row: Value) -> Value:
-        return dsl.least(dsl.most(job.indices[row].convert("fptosi", I64), 0), job.table_rows - 1)
+        return _index(job.indices[row], job.table_rows)
 
     whole = job.width & -LINE
     for row in loop(job.count) if adds else loop(*dsl.share(job.count, job.tasks, task)):
@@ -46,24 +53,48 @@ def move_rows(job: Lookup, task: Value, scratch: Pointer, adds: bool) -> None:
                         (own + column).store((entry + column).load(width))
 
 
-def _record(plan: Plan, table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> None:
-    if rows.size:
-        indices, tasks = plan.contiguous(indices), min(indices.size, task_count(rows.size / 2, 1))
-        job = Lookup(table, table.shape[0], rows, indices, indices.size, rows.size // indices.size, tasks)
-        reads, written = ([table, indices, rows], table) if adds else ([table, indices], rows)
-        plan.native(lambda fused: [Call(move_rows.address(adds), job, tasks)], reads, [written])
+def _move(plan: KernelPlan, table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> None:
+    indices, tasks = plan.contiguous(indices), tasks_for(indices.size, rows.size // 2, 1)
+    job = Lookup(table, table.shape[0], rows, indices, indices.size, math.prod(rows.shape[1:]), tasks)
+    reads, written = ([table, indices, rows], table) if adds else ([table, indices], rows)
+    plan.native(lambda _: [Call(move_rows.address(adds), job, tasks)], reads, [written])
 
 
 def _rows_outermost(x: Tensor) -> tuple[int, ...]:
     return (0, *(axis for axis in x.order if axis))
 
 
-def take_rows(plan: Plan, table: Tensor, indices: Tensor) -> Tensor:
-    rows = Tensor.empty((indices.size, *table.shape[1:]), _rows_outermost(table))
-    _record(plan, plan.dense(table, _rows_outermost(table)), indices, rows, adds=False)
-    return rows
+def gather(plan: KernelPlan, op: Gather) -> None:
+    _move(plan, plan.dense(op.table, _rows_outermost(op.result)), op.indices, op.result, adds=False)
 
 
-def add_rows(plan: Plan, table: Tensor, indices: Tensor, rows: Tensor) -> None:
-    """In place. The table is dense, with its first axis outermost."""
-    _record(plan, table, indices, plan.dense(rows, _rows_outermost(table)), adds=True)
+def scatter_add(plan: KernelPlan, op: ScatterAdd) -> None:
+    _move(plan, op.result, op.indices, plan.dense(op.rows, _rows_outermost(op.result)), adds=True)
+
+
+class Picking(NamedTuple):
+    table: Floats  # [outer][length][inner]
+    indices: Floats  # [outer][inner], as is the result
+    result: Floats
+    count: Int
+    length: Int
+    inner: Int
+    tasks: Int
+
+
+@kernel(Picking)
+def pick_values(job: Picking, task: Value, scratch: Pointer) -> None:
+    start, end = dsl.share(job.count, job.tasks, task)
+    for outer in loop(start // job.inner, (end + job.inner - 1) // job.inner):
+        first = outer * job.inner
+        for at in loop(dsl.most(start, first), dsl.least(end, first + job.inner)):
+            job.result[at] = job.table[
+                first * job.length + _index(job.indices[at], job.length) * job.inner + at - first
+            ]
+
+
+def gather_along(plan: KernelPlan, op: GatherAlong) -> None:
+    order, count = op.table.order, op.indices.size
+    table, indices, tasks = plan.dense(op.table, order), plan.dense(op.indices, order), tasks_for(count, 4 * count)
+    job = Picking(table, indices, op.result, count, table.shape[op.axis], table.strides[op.axis], tasks)
+    plan.native(lambda _: [Call(pick_values.address(), job, tasks)], [table, indices], [op.result])

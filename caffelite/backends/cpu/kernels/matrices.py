@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
+from caffelite.backends.cpu.compiler.dsl import Int, Ints, Pointer, Value, Variable, loop
+from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernels.tiles import Source
-from caffelite.blob import Array, Shape
-from caffelite.ir.tensor import Tensor
+from caffelite.backends.cpu.schedule.calls import Table
+from caffelite.blob import Shape
+from caffelite.ir.tensor import Tensor, is_one
 
-MOST_SHARED_OFFSETS = 1 << 16  # a larger table lives only as long as its program
+WORDS = 8  # of a table, that are filled at once
 
 
-def offsets(sizes: Shape, strides: Shape) -> Array:
+class Offsets(NamedTuple):
+    table: Ints
+    count: Int
+    axes: Ints  # a size and a stride for each, from the innermost out
+
+
+@kernel(Offsets)
+def fill_offsets(job: Offsets, task: Value, scratch: Pointer) -> None:
+    """Each axis repeats what is there, moved by its stride. A copy may overrun into the room of the next."""
+    job.table[0], filled = 0, Variable(1)
+    for axis in loop(job.count):
+        size, stride = job.axes[2 * axis], job.axes[2 * axis + 1]
+        for repeat in loop(1, size):
+            for index in loop(0, filled.value, WORDS):
+                (job.table + repeat * filled.value + index).store((job.table + index).load(WORDS) + repeat * stride)
+        filled.value *= size
+
+
+def offsets(sizes: Shape, strides: Shape) -> Table:
     """The offset of each element of a strided view, in order."""
-    return (_table if math.prod(sizes) <= MOST_SHARED_OFFSETS else _table.__wrapped__)(sizes, strides)
-
-
-@lru_cache(maxsize=64)
-def _table(sizes: Shape, strides: Shape) -> Array:
-    table = np.zeros(1, np.int64)
-    for size, stride in zip(sizes, strides):
-        table = (table[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
-    return table
+    axes = [axis for axis in zip(sizes, strides) if not is_one(axis[0])][::-1]
+    return Table(fill_offsets.address(), (len(axes), [*axes, 0]), math.prod(sizes))
 
 
 class Matrices(NamedTuple):
@@ -48,15 +59,13 @@ class Matrices(NamedTuple):
         axes = self.view.ndim
         return Matrices(self.view.transpose(0, *range(self.split, axes), *range(1, self.split)), axes + 1 - self.split)
 
-    def row_offsets(self) -> Array:
+    def row_offsets(self) -> Table:
         return offsets(self.view.shape[1 : self.split], self.view.strides[1 : self.split])
 
-    def column_offsets(self) -> Array:
+    def column_offsets(self) -> Table:
         return offsets(self.view.shape[self.split :], self.view.strides[self.split :])
 
     def source(self) -> Source:
         column_stride = self.view.stride_over(range(self.split, self.view.ndim))
         assert column_stride is not None
-        return Source(
-            self.view, self.row_offsets(), column_stride, int(self.view.stride_over(range(1, self.split)) == 1)
-        )
+        return Source(self.view, self.row_offsets(), column_stride, int(self.view.is_contiguous(range(1, self.split))))

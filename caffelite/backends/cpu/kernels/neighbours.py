@@ -7,13 +7,15 @@ from typing import NamedTuple
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, loop, spans
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.pointwise import STRIP
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import LANES, ceil_div, round_up, task_count
-from caffelite.ir.plan import Plan
-from caffelite.ir.tensor import Tensor, channels_last
+from caffelite.backends.cpu.target import LANES, tasks_for
+from caffelite.ir.operations import ChannelWindowSum
+from caffelite.ir.sizes import ceil_div, round_up
+from caffelite.ir.tensor import channels_last
 
 CHUNK = 4 * LANES
 
@@ -53,20 +55,17 @@ def sum_neighbours(job: Neighbours, task: Value, scratch: Pointer, squares: bool
         job.epilogue.deliver(Block(first, pixels, 0, job.channels, task, sums, job.pitch))
 
 
-def channel_window_sum(plan: Plan, x: Tensor, size: int, squares: bool = False) -> Tensor:
-    """For each value, the sum of the `size` channels centred on it, or of their squares."""
-    x, order = plan.channels_last(x), channels_last(x.ndim)
-    result, channels = Tensor.empty(x.shape, order), x.shape[1]
+def sum_channel_windows(plan: KernelPlan, op: ChannelWindowSum) -> None:
+    x, order, channels = plan.channels_last(op.x), channels_last(op.x.ndim), op.x.shape[1]
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        pixels, radius = x.size // channels, min(size // 2, channels)
+        pixels, radius = x.size // channels, min(op.size // 2, channels)
         margin = round_up(radius + 1, LANES)
         pitch = round_up(channels, CHUNK) + margin
-        tasks = min(ceil_div(pixels, STRIP), task_count(x.size * (radius + 20) / LANES))
+        tasks = tasks_for(ceil_div(pixels, STRIP), x.size * (radius + 20) // LANES)
         job = Neighbours(
             x, x.stride_over(order[:-1]), pixels, channels, radius, margin, pitch, tasks, fused.epilogue(tasks)
         )
-        return [Call(sum_neighbours.address(squares), job, tasks, 2 * STRIP * pitch + margin)]
+        return [Call(sum_neighbours.address(op.squares), job, tasks, 2 * STRIP * pitch + margin)]
 
-    plan.native(lower, [x], [result], (1,))
-    return result
+    plan.native(lower, [x], [op.result], (1,))

@@ -210,6 +210,4 @@ def add_partials(job: Totals, task: Value, scratch: Pointer, moments: bool) -> N
             mean, mean_square = (result / job.count.convert("sitofp", F64) for result in results)
             results = [mean, dsl.most(mean_square - mean * mean, 0.0)]
         for index, result in enumerate(results):
-            scratch.store(result.convert("fptrunc", F32))
-            for lane in loop(columns):
-                job.target[index * job.columns + column + lane] = scratch[lane]
+            dsl.store_first(job.target + index * job.columns + column, result.convert("fptrunc", F32), columns)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import F32, Floats, Int, Pointer, Value, Variable, loop
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.schedule.calls import Call
-from caffelite.backends.cpu.target import LANES, ceil_div, task_count
-from caffelite.ir.tensor import Tensor
+from caffelite.backends.cpu.target import LANES, tasks_for
+from caffelite.ir.operations import Reduce
+from caffelite.ir.sizes import ceil_div
+from caffelite.ir.tensor import is_one
 
 KINDS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, operator.add),
@@ -66,23 +69,17 @@ def reduce_columns(job: Reduction, task: Value, scratch: Pointer, kind: str) -> 
         outer, chunk = divmod(unit, chunks)
         column = chunk * COLUMNS
         total = _fold(job.source + outer * job.length * job.inner + column, job.length, job.inner, COLUMNS, kind)
-        target = job.target + outer * job.inner + column
-        for whole in dsl.either(column + COLUMNS <= job.inner):
-            (target if whole else scratch).store(total)
-            if not whole:
-                for lane in loop(job.inner - column):
-                    target[lane] = scratch[lane]
+        dsl.store_first(job.target + outer * job.inner + column, total, job.inner - column)
 
 
-def reduce_axis(kind: str, source: Tensor, axes: Sequence[int], target: Tensor) -> Callable[[Any], list[Call]]:
-    """`axes` are adjacent in memory."""
+def reduce_axes(plan: KernelPlan, op: Reduce) -> None:
+    def lower(_: object) -> list[Call]:
+        length, inner = math.prod(op.x.shape[axis] for axis in op.axes), op.x.strides[op.axes[-1]]
+        units = op.result.size // inner * ceil_div(inner, COLUMNS)
+        tasks = tasks_for(units, op.x.size // LANES + 10 * units)
+        function, other = (reduce_rows, reduce_columns)[:: 1 if is_one(inner) else -1]
+        other.prepare(op.kind)
+        job = Reduction(op.x, op.result, length, inner, units, tasks)
+        return [Call(function.address(op.kind), job, tasks)]
 
-    def lower(fused: Any) -> list[Call]:
-        length, inner = math.prod(source.shape[axis] for axis in axes), source.strides[axes[-1]]
-        units = target.size // inner * ceil_div(inner, COLUMNS)
-        tasks = min(units, task_count(source.size / LANES + 10 * units))
-        function, other = (reduce_rows, reduce_columns)[:: 1 if inner == 1 else -1]
-        other.prepare(kind)
-        return [Call(function.address(kind), Reduction(source, target, length, inner, units, tasks), tasks, COLUMNS)]
-
-    return lower
+    plan.native(lower, [op.x], [op.result])

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, loop
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.schedule.calls import Call
-from caffelite.backends.cpu.target import LANES, task_count
-from caffelite.ir.plan import Plan
+from caffelite.backends.cpu.target import LANES, tasks_for
 from caffelite.ir.tensor import Tensor
 
 WIDTHS = (4 * LANES, LANES, 1)  # the widest hides the latency of an addition
@@ -43,9 +43,9 @@ def shrink_long_rows(job: Rows, task: Value, scratch: Pointer) -> None:
                     (row + column).store((row + column).load(width) * factor)
 
 
-def limit_row_norms(plan: Plan, matrix: Tensor, limit: float) -> None:
+def limit_row_norms(plan: KernelPlan, matrix: Tensor, limit: float) -> None:
     """In place. The matrix is contiguous."""
     (rows, columns), bound = matrix.shape, Tensor.of(limit)
-    tasks = min(rows, task_count(2 * matrix.size / LANES + 30 * rows))
+    tasks = tasks_for(rows, 2 * matrix.size // LANES + 30 * rows)
     job = Rows(matrix, bound, rows, columns, tasks)
     plan.native(lambda fused: [Call(shrink_long_rows.address(), job, tasks)], [matrix, bound], [matrix])

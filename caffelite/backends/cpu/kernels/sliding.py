@@ -1,14 +1,14 @@
 """Kernels that combine a window of pixels channel by channel: pooling, depthwise convolution, and their gradients.
 
-Tensors are channels-last. Every case is a gather: for each row and each column of the result, a table lists the source
-offsets and the taps that reach it. That covers padding, strides, dilation and the backward direction with no branch.
-All spatial axes but the last count as the row.
+Tensors are channels-last. Each position of the result gathers what reaches it, so nothing is written twice. Along one
+axis, the sources and taps that reach a position are evenly spaced: a run. A table with each position's run covers
+padding, strides, dilation and the backward direction with no branch. A task takes rows of pixels along the last axis.
 """
 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,19 +23,20 @@ from caffelite.backends.cpu.compiler.dsl import (
     Pointer,
     Value,
     Variable,
+    least,
     loop,
+    most,
     select,
-    spans,
 )
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.transposition import add_transposed
-from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.calls import Call, Table
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import LANES, ceil_div, even_size, round_up, staggered, task_count
-from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
-from caffelite.ir.tensor import Tensor, channels_last, dense_strides
+from caffelite.backends.cpu.target import LANES, even_size, staggered, tasks_for
+from caffelite.ir.sizes import ceil_div, round_up
+from caffelite.ir.tensor import Tensor, dense_strides, is_one
 from caffelite.ir.window import Window
 
 Mode = Literal["sum", "weighted", "max", "max with switches", "switched"]
@@ -45,165 +46,207 @@ LOWEST = float(np.finfo(np.float32).min)
 
 def chunk_width(channels: int) -> int:
     """Channels that are accumulated at once."""
-    return min(4 * LANES, max(LANES, 1 << (channels - 1).bit_length()))
+    return min(4 * LANES, max(LANES, 1 << (int(channels) - 1).bit_length()))
 
 
-def chunked(shape: Shape) -> Tensor:
-    """A channels-last tensor with room for whole chunks in each pixel."""
-    padded = (shape[0], round_up(shape[1], chunk_width(shape[1])), *shape[2:])
-    return Tensor.empty(padded, channels_last(len(shape))).narrow(1, 0, shape[1])
+class Geometry(NamedTuple):
+    """One axis. Going forward, `position * stride - pad + tap * dilation` is a source; going backward, they swap."""
+
+    positions: Int
+    sources: Int
+    kernel: Int
+    stride: Int
+    pad: Int
+    dilation: Int
 
 
-class Reach(NamedTuple):
-    """Position i combines the entries from starts[i] to starts[i + 1], each a source offset and a second number."""
+class Steps(NamedTuple):
+    """How far something moves with each source, and with each tap."""
 
-    starts: Ints
-    entries: Ints
+    source: Int
+    tap: Int
 
-
-class _Axis(NamedTuple):
-    size: int  # of the result
-    source_size: int
-    offset_steps: tuple[int, int]  # for each source position and for each tap
-    second_steps: tuple[int, int]
-    kernel: int
-    stride: int
-    pad: int
-    dilation: int
+    def at(self, source: Any, tap: Any) -> Any:
+        return source * self.source + tap * self.tap
 
 
-@lru_cache(maxsize=256)
-def _reach(axes: tuple[_Axis, ...], backward: bool) -> Reach:
-    valid, entries = np.ones((1, 1), bool), np.zeros((1, 1, 2), np.int64)
-    for axis in axes:
-        position, tap = np.arange(axis.size)[:, None], np.arange(axis.kernel)
+class Runs(NamedTuple):
+    table: Ints  # for each position: the run's length, and the offset and the second offset of its first member
+    geometry: Geometry
+    backward: Int
+    spacing: Steps  # in sources and taps, from one member of a run to the next
+    offset: Steps
+    second: Steps
+
+
+@kernel(Runs)
+def fill_runs(job: Runs, task: Value, scratch: Pointer) -> None:
+    _, sources, kernel, stride, pad, dilation = job.geometry
+    for position in loop(job.geometry.positions):
+        for backward in dsl.either(job.backward > 0):
+            if backward:  # from the last source down, which is from the first tap up
+                last = Variable(least((position + pad) // stride, sources - 1))
+                with dsl.while_(lambda: (last.value >= 0) & ((position + pad - last.value * stride) % dilation > 0)):  # noqa: B023
+                    last.value -= 1
+                source, tap = last.value, (position + pad - last.value * stride) // dilation
+                taps = (most(kernel - tap, 0) + job.spacing.tap - 1) // job.spacing.tap
+                length = least(taps, (source - job.spacing.source) // -job.spacing.source)
+            else:
+                start = position * stride - pad
+                tap, end = ((most(bound - start, 0) + dilation - 1) // dilation for bound in (0, sources))
+                source, length = start + tap * dilation, least(end, kernel) - tap
+            for word, value in enumerate((length, job.offset.at(source, tap), job.second.at(source, tap))):
+                job.table[3 * position + word] = value
+
+
+class Axis(NamedTuple):
+    """An axis as kernels walk it. An offset leads into the source, and a second offset to weights or switches."""
+
+    runs: Ints
+    positions: Int
+    offset_step: Int
+    second_step: Int
+
+    @staticmethod
+    def of(geometry: Geometry, backward: bool, offset: Steps, second: Steps) -> Axis:
+        spacing = Steps(geometry.dilation, 1)
         if backward:
-            source, remainder = np.divmod(position + axis.pad - tap * axis.dilation, axis.stride)
-        else:
-            source, remainder = position * axis.stride - axis.pad + tap * axis.dilation, 0 * tap
-        inside = (remainder == 0) & (source >= 0) & (source < axis.source_size)
-        own = np.stack([source * a + tap * b for a, b in (axis.offset_steps, axis.second_steps)], -1)
-        shape = (len(valid) * axis.size, -1)
-        valid = (valid[:, None, :, None] & inside[:, None]).reshape(shape)
-        entries = (entries[:, None, :, None] + own[:, None]).reshape(*shape, 2)
-    return Reach(np.concatenate([[0], valid.sum(1).cumsum()]).astype(np.int64), np.append(entries[valid], 0))
+            common = 1 if is_one(geometry.dilation) else math.gcd(geometry.stride, geometry.dilation)
+            spacing = Steps(-(geometry.dilation // common), geometry.stride // common)
+        runs = Table(fill_runs.address(), (geometry, int(backward), spacing, offset, second), 3 * geometry.positions)
+        return Axis(runs, geometry.positions, offset.at(*spacing), second.at(*spacing))
 
 
-class Gather(NamedTuple):
+def _read_axes(words: Pointer, count: int) -> list[Axis]:
+    return [dsl.read_record(Axis, words + axis * len(Axis._fields)) for axis in range(count)]
+
+
+def _image_and_positions(axes: Sequence[Axis], row: Value) -> tuple[Value, list[Value]]:
+    """Where a row of pixels lies, given all axes but the last."""
+    positions: list[Value] = []
+    for axis in reversed(axes):
+        row, position = divmod(row, axis.positions)
+        positions.insert(0, position)
+    return row, positions
+
+
+def _members(axes: Sequence[Axis], positions: Sequence[Value]) -> Iterator[tuple[Any, Any]]:
+    """Loops over all that reaches a position, and gives each member's offset and second offset."""
+    if not axes:
+        yield 0, 0
+        return
+    *outer, axis = axes
+    length, first, first_second = (axis.runs[3 * positions[-1] + word] for word in range(3))
+    for offset, second in _members(outer, positions[:-1]):
+        for member in loop(length):
+            yield first + offset + member * axis.offset_step, first_second + second + member * axis.second_step
+
+
+class Sliding(NamedTuple):
     source: Floats
     image_pitch: Int
     group_pitch: Int
-    second: Floats  # weights [tap][channel], or switches
-    second_pitch: Int  # of an image's switches when they are read, and of a pixel's when they are written
-    rows: Reach
-    columns: Reach
-    height: Int
-    width: Int
+    second: Floats  # weights [tap][channel], or switches, which lie dense
+    second_pitch: Int  # of an image's switches when they are read
+    axes: Ints
+    plane: Int  # pixels in an image of the result
     groups: Int
     channels: Int  # in a group
     block_pixels: Int
-    pitch: Int
-    units: Int
+    pitch: Int  # of a pixel in scratch memory
+    units: Int  # of a block of pixels in one row
     tasks: Int
     epilogue: Epilogue
 
 
-@kernel(Gather)
-def gather_windows(job: Gather, task: Value, scratch: Pointer, mode: Mode, chunk: int) -> None:
-    def combine(image: Value, y: Value, x: Value, source: Pointer, channel: Value) -> Value:
+@kernel(Sliding)
+def combine_windows(job: Sliding, task: Value, scratch: Pointer, mode: Mode, chunk: int, dimensions: int) -> None:
+    axes = _read_axes(job.axes, dimensions)
+    width, all_channels = axes[-1].positions, job.groups * job.channels
+    blocks, (first_unit, end_unit) = (
+        (width + job.block_pixels - 1) // job.block_pixels,
+        dsl.share(job.units, job.tasks, task),
+    )
+    end_pixel = end_unit // blocks * width + end_unit % blocks * job.block_pixels
+
+    def combine(image: Value, positions: list[Value], pixel: Value, source: Pointer, channel: Value) -> Value:
         total = Variable(dsl.constant(LOWEST if mode.startswith("max") else 0.0, F32, chunk))
         switch = Variable(dsl.constant(-1, I32, chunk))
-        for i in loop(job.rows.starts[y], job.rows.starts[y + 1]):
-            row, row_second = source + job.rows.entries[2 * i], job.rows.entries[2 * i + 1]
-            for j in loop(job.columns.starts[x], job.columns.starts[x + 1]):
-                value = (row + job.columns.entries[2 * j]).load(chunk)
-                second = row_second + job.columns.entries[2 * j + 1]
-                if mode == "sum":
-                    total.value += value
-                elif mode == "weighted":
-                    total.value = dsl.fma(value, (job.second + channel + second).load(chunk), total.value)
-                elif mode == "switched":
-                    winner = (
-                        (job.second + image * job.second_pitch + channel + second).load(chunk).convert("bitcast", I32)
-                    )
-                    total.value += select(winner.equals((y * job.width + x).convert("trunc", I32)), value, 0.0)
-                else:
-                    switch.value = select(value > total.value, second.convert("trunc", I32), switch.value)
-                    total.value = dsl.most(total.value, value)
-        if mode == "max with switches":
-            pixel = (image * job.height + y) * job.width + x
-            (job.second + pixel * job.second_pitch + channel).store(switch.value.convert("bitcast", F32))
+        for offset, second in _members(axes, positions):
+            value = (source + offset).load(chunk)
+            if mode == "sum":
+                total.value += value
+            elif mode == "weighted":
+                total.value = dsl.fma(value, (job.second + channel + second).load(chunk), total.value)
+            elif mode == "switched":
+                winner = (job.second + image * job.second_pitch + channel + second).load(chunk).convert("bitcast", I32)
+                total.value += select(winner.equals((pixel - image * job.plane).convert("trunc", I32)), value, 0.0)
+            else:
+                switch.value = select(value > total.value, second.convert("trunc", I32), switch.value)
+                total.value = most(total.value, value)
+        if mode == "max with switches":  # a chunk may overrun into later pixels, but not into another task's
+            at = pixel * job.channels + channel
+            dsl.store_first(job.second + at, switch.value.convert("bitcast", F32), end_pixel * job.channels - at)
         return total.value
 
-    blocks, all_channels = (job.width + job.block_pixels - 1) // job.block_pixels, job.groups * job.channels
-    for unit in loop(*dsl.share(job.units, job.tasks, task)):
-        line, block = divmod(unit, blocks)
-        image, y = divmod(line, job.height)
-        first = block * job.block_pixels
-        pixels = dsl.least(job.width - first, job.block_pixels)
-        for pixel in loop(pixels):
-            job.epilogue.prefetch(line * job.width + first + pixel, 1, dsl.constant(0), all_channels)
+    for unit in loop(first_unit, end_unit):
+        row, block = divmod(unit, blocks)
+        (image, positions), first = _image_and_positions(axes[:-1], row), block * job.block_pixels
+        pixels = least(width - first, job.block_pixels)
+        for index in loop(pixels):
+            pixel = row * width + first + index
+            job.epilogue.prefetch(pixel, 1, dsl.constant(0), all_channels)
             for group in loop(job.groups):
                 source = job.source + image * job.image_pitch + group * job.group_pitch
                 for channel in loop(0, job.channels, chunk):
-                    total = combine(image, y, first + pixel, source + channel, channel)
-                    (scratch + pixel * job.pitch + group * job.channels + channel).store(total)
-        job.epilogue.deliver(Block(line * job.width + first, pixels, 0, all_channels, task, scratch, job.pitch))
+                    total = combine(image, [*positions, first + index], pixel, source + channel, channel)
+                    (scratch + index * job.pitch + group * job.channels + channel).store(total)
+        job.epilogue.deliver(Block(row * width + first, pixels, 0, all_channels, task, scratch, job.pitch))
 
 
-def gather(
-    plan: Plan,
+def slide(
+    plan: KernelPlan,
     mode: Mode,
     source: Tensor,
-    shape: Shape,
+    result: Tensor,
     window: Window,
-    *,
     backward: bool = False,
+    *,
     second: Tensor | None = None,
     tap_pitch: int = 0,
     groups: int = 1,
-) -> Tensor:
-    """Combine the windows of `source` into a new tensor of `shape`; `backward`, the windows that cover each position.
+) -> None:
+    """Combine each window of `source` into `result`, or going `backward`, all the windows that cover each position.
 
-    `second` holds the weights [*kernel, C], or the switches: the int32 position of each maximum in its plane.
+    `second` holds the weights [*kernel, C], or the switches: the position of each maximum in its plane.
     With a `tap_pitch`, each tap has values of its own, and a source pixel is [groups][taps][channels].
     """
-    result, channels = Tensor.empty(shape, channels_last(len(shape))), shape[1] // groups
-    sizes, spatial = source.shape[2:], range(len(shape) - 2)
+    (images, all_channels, *size), channels = result.shape, result.shape[1] // groups
+    spatial, makes_second = range(len(size)), mode == "max with switches"
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        actual: Any = (
-            "max" if mode == "max with switches" and second and second.buffer in fused.group.transient else mode
-        )
-        tap_steps, plane_steps = dense_strides(window.kernel, spatial), dense_strides(sizes, spatial)
-        second_steps = [(plane_steps[i], 0) for i in spatial]
-        second_pitch = 0
-        if second and mode == "weighted":
-            second_steps = [(0, second.strides[i]) for i in spatial]
-        elif second and mode == "switched":
-            second_steps, second_pitch = [(second.strides[2 + i], 0) for i in spatial], second.strides[0]
-        elif second:
-            second_pitch = second.strides[-1]
-        axes = tuple(
-            _Axis(shape[2 + i], sizes[i], (source.strides[2 + i], tap_steps[i] * tap_pitch), second_steps[i], *own)
-            for i, own in enumerate(zip(*window))
-        )
-        chunk, height, width = chunk_width(channels), math.prod(shape[2:-1]), shape[-1]
-        pitch = staggered(shape[1] + chunk - 1) if groups > 1 else round_up(channels, chunk)
-        block_pixels = even_size(width, max(4, BLOCK_FLOATS // pitch))
-        units = shape[0] * height * ceil_div(width, block_pixels)
-        reads = window.taps / (math.prod(window.stride) if backward else 1)
-        tasks = min(units, task_count(result.size // shape[1] * (20 + (reads + 3) * pitch / LANES)))
-        job = Gather(
+        actual = "max" if makes_second and second and second.buffer in fused.group.transient else mode
+        seconds = [Steps(step, 0) for step in dense_strides(source.shape[2:], spatial)]
+        if second and not makes_second:
+            seconds = [
+                Steps(0, second.strides[i]) if mode == "weighted" else Steps(second.strides[2 + i], 0) for i in spatial
+            ]
+        geometries = map(Geometry, size, source.shape[2:], *window)
+        offsets = map(Steps, source.strides[2:], [step * tap_pitch for step in dense_strides(window.kernel, spatial)])
+        chunk = chunk_width(channels)
+        pitch = staggered(all_channels + chunk - 1) if groups > 1 else round_up(channels, chunk)
+        block_pixels = even_size(size[-1], max(4, BLOCK_FLOATS // pitch))
+        units = images * math.prod(size[:-1]) * ceil_div(size[-1], block_pixels)
+        reads = ceil_div(window.taps, math.prod(window.stride) if backward else 1)
+        tasks = tasks_for(units, images * math.prod(size) * (20 + (reads + 3) * (pitch // LANES)))
+        job = Sliding(
             source=source,
             image_pitch=source.strides[0],
             group_pitch=window.taps * tap_pitch,
             second=second if second and actual != "max" else 0,
-            second_pitch=second_pitch,
-            rows=_reach(axes[:-1], backward),
-            columns=_reach(axes[-1:], backward),
-            height=height,
-            width=width,
+            second_pitch=second.strides[0] if second else 0,
+            axes=[Axis.of(own, backward, *steps) for own, *steps in zip(geometries, offsets, seconds)],
+            plane=math.prod(size),
             groups=groups,
             channels=channels,
             block_pixels=block_pixels,
@@ -212,27 +255,21 @@ def gather(
             tasks=tasks,
             epilogue=fused.epilogue(tasks),
         )
-        return [Call(gather_windows.address(actual, chunk), job, tasks, block_pixels * pitch)]
+        return [Call(combine_windows.address(actual, chunk, len(size)), job, tasks, block_pixels * pitch)]
 
     extra = [second] if second else []
-    makes_second = mode == "max with switches"
     plan.native(lower, [source] + extra * (not makes_second), [result] + extra * makes_second, (1,))
-    return result
 
 
 class Correlation(NamedTuple):
     x: Floats
     x_image: Int
-    x_step: Int  # between the pixels that neighbouring outputs read
     dy: Floats
     dy_pixel: Int
-    rows: Reach
-    column_runs: Ints  # for each tap of a row: the first output that it reaches, how many, and the source offset
-    row_taps: Int
-    height: Int
-    width: Int
+    axes: Ints  # second offsets count taps. On the last axis the taps are the positions, and they lead into `dy`.
+    width: Int  # of `dy`
     channels: Int
-    lines: Int
+    rows: Int  # of pixels in `dy`
     tasks: Int
     partials: Floats  # [task][tap][pitch]
     pitch: Int
@@ -240,67 +277,38 @@ class Correlation(NamedTuple):
 
 
 @kernel(Correlation)
-def correlate_channels(job: Correlation, task: Value, scratch: Pointer, chunk: int) -> None:
+def correlate_channels(job: Correlation, task: Value, scratch: Pointer, chunk: int, dimensions: int) -> None:
+    *axes, along_row = _read_axes(job.axes, dimensions)
     sums = job.partials + task * job.taps * job.pitch
     for offset in loop(0, job.taps * job.pitch, chunk):
         (sums + offset).store(dsl.zeros(chunk))
-    for line in loop(*dsl.share(job.lines, job.tasks, task)):
-        image, y = divmod(line, job.height)
-        for channel, _ in spans(job.channels, chunk):
-            for i in loop(job.rows.starts[y], job.rows.starts[y + 1]):
-                row = job.x + image * job.x_image + job.rows.entries[2 * i] + channel
-                for tap in loop(job.row_taps):
-                    first, count, offset = (job.column_runs[3 * tap + word] for word in range(3))
-                    dy = job.dy + (line * job.width + first) * job.dy_pixel + channel
+    for row in loop(*dsl.share(job.rows, job.tasks, task)):
+        image, positions = _image_and_positions(axes, row)
+        for channel in loop(0, job.channels, chunk):
+            dy = job.dy + row * job.width * job.dy_pixel + channel
+            for offset, first_tap in _members(axes, positions):
+                x = job.x + image * job.x_image + offset + channel
+                for tap in loop(along_row.positions):
                     total = Variable(dsl.zeros(chunk))
-                    for n in loop(count):
-                        x = (row + offset + n * job.x_step).load(chunk)
-                        total.value = dsl.fma(x, (dy + n * job.dy_pixel).load(chunk), total.value)
-                    cell = sums + (job.rows.entries[2 * i + 1] + tap) * job.pitch + channel
+                    for x_offset, dy_offset in _members([along_row], [tap]):
+                        total.value = dsl.fma((x + x_offset).load(chunk), (dy + dy_offset).load(chunk), total.value)
+                    cell = sums + (tap + first_tap) * job.pitch + channel
                     cell.store(cell.load(chunk) + total.value)
 
 
-def depthwise_weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window) -> Tensor:
-    channels, spatial = x.shape[1], range(x.ndim - 2)
-    chunk, height, width = chunk_width(channels), math.prod(dy.shape[2:-1]), dy.shape[-1]
-    lines = dy.shape[0] * height
-    tasks = min(lines, task_count(dy.size * window.taps / LANES, 2))
+def depthwise_weight_gradient(plan: KernelPlan, x: Tensor, dy: Tensor, window: Window, result: Tensor) -> None:
+    channels, dimensions = x.shape[1], x.ndim - 2
+    chunk, rows, dy_pixel = chunk_width(channels), dy.shape[0] * math.prod(dy.shape[2:-1]), dy.strides[-1]
+    tasks = tasks_for(rows, dy.size * window.taps // LANES, 2)
     partials = Tensor.empty((tasks, window.taps, round_up(channels, chunk)))
-
-    def lower(fused: FusedPointwise) -> list[Call]:
-        tap_steps = dense_strides(window.kernel, spatial)
-        axes = tuple(
-            _Axis(dy.shape[2 + i], x.shape[2 + i], (x.strides[2 + i], 0), (0, tap_steps[i]), *own)
-            for i, own in enumerate(zip(*window))
-        )
-        last, runs = axes[-1], []
-        for tap in range(last.kernel):
-            shift = tap * last.dilation - last.pad
-            first, end = (
-                max(0, ceil_div(-shift, last.stride)),
-                min(width, ceil_div(last.source_size - shift, last.stride)),
-            )
-            runs.append((first, end - first, (first * last.stride + shift) * x.strides[-1]))
-        job = Correlation(
-            x=x,
-            x_image=x.strides[0],
-            x_step=last.stride * x.strides[-1],
-            dy=dy,
-            dy_pixel=dy.stride_over((0, *range(2, dy.ndim))),
-            rows=_reach(axes[:-1], False),
-            column_runs=np.array(runs, np.int64),
-            row_taps=last.kernel,
-            height=height,
-            width=width,
-            channels=channels,
-            lines=lines,
-            tasks=tasks,
-            partials=partials,
-            pitch=partials.shape[2],
-            taps=window.taps,
-        )
-        return [Call(correlate_channels.address(chunk), job, tasks)]
-
-    plan.native(lower, [x, dy], [partials])
-    by_channel = partials.narrow(2, 0, channels).transpose(0, 2, 1)
-    return add_transposed(plan, by_channel, Tensor.empty((channels, 1, *window.kernel)))
+    *outer, last = map(Geometry, dy.shape[2:], x.shape[2:], *window)
+    tap_steps = dense_strides(window.kernel, range(dimensions))
+    axes = [
+        Axis.of(own, False, Steps(step, 0), Steps(0, taps)) for own, step, taps in zip(outer, x.strides[2:], tap_steps)
+    ]
+    by_tap = Geometry(last.kernel, last.sources, last.positions, last.dilation, last.pad, last.stride)
+    axes.append(Axis.of(by_tap, False, Steps(x.strides[-1], 0), Steps(0, dy_pixel)))
+    images = x, x.strides[0], dy, dy.stride_over((0, *range(2, dy.ndim)))
+    job = Correlation(*images, axes, last.positions, channels, rows, tasks, partials, partials.shape[2], window.taps)
+    plan.native(lambda _: [Call(correlate_channels.address(chunk, dimensions), job, tasks)], [x, dy], [partials])
+    add_transposed(plan, partials.narrow(2, 0, channels).transpose(0, 2, 1), result)

@@ -25,20 +25,20 @@ from caffelite.backends.cpu.compiler.dsl import (
     when,
 )
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import LANES, LINE, REGISTERS, ceil_div, even_size, round_up, task_count
-from caffelite.ir.plan import Plan
+from caffelite.backends.cpu.target import LANES, LINE, TARGET, even_size, task_count, tasks_for
+from caffelite.ir.sizes import ceil_div, round_up
 from caffelite.ir.tensor import Tensor
 
-WIDTH = min(96, REGISTERS * LANES * 3 // 4)
+WIDTH = min(96, TARGET.instructions.registers * LANES * 3 // 4)
 BLOCK_DEPTH = 64  # the panel stays in L1
 MOST_BLOCK_ROWS = 128
 DELIVERED_ROWS = 8
-MOST_DENSITY = 0.5 if LANES < 16 else 0.3  # wide vectors leave less to gain, for the same cost of a row's branch
 STREAMS = 4
 MOST_SCANNED_COLUMNS = 2048
 
@@ -160,7 +160,7 @@ def multiply_compressed(job: SparseProduct, task: Value, scratch: Pointer) -> No
                     job.epilogue.deliver(Block(first_row + first, count, column, columns, task, cells, WIDTH))
 
 
-def multiply_sparse(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
+def multiply_sparse(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> None:
     a, (rows, depth), columns = plan.contiguous(a), a.shape, b.shape[1]
     block_rows, block_depth = even_size(rows, MOST_BLOCK_ROWS), even_size(depth, BLOCK_DEPTH, LANES)
     row_blocks, depth_blocks = ceil_div(rows, block_rows), ceil_div(depth, block_depth)
@@ -168,12 +168,12 @@ def multiply_sparse(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
     left = Compressed(blocks, blocks.shape[1], rows, depth, block_rows, block_depth, depth_blocks)
 
     def compress(fused: FusedPointwise) -> list[Call]:
-        tasks = min(blocks.shape[0], task_count(2 * a.size, 1))
+        tasks = tasks_for(blocks.shape[0], 2 * a.size, 1)
         return [Call(compress_rows.address(), Compression(a, a.strides[0], left, blocks.shape[0], tasks), tasks)]
 
     def multiply(fused: FusedPointwise) -> list[Call]:
         units = row_blocks * ceil_div(columns, WIDTH)
-        tasks = min(units, task_count(rows * b.size / (4 * LANES), 8))
+        tasks = tasks_for(units, rows * b.size // (4 * LANES), 8)
         source, pack = Matrices.single(b).source(), pack_panels.address(WIDTH)
         job = SparseProduct(left, source, columns, pack, units, tasks, fused.epilogue(tasks))
         return [Call(multiply_compressed.address(), job, tasks, (BLOCK_DEPTH + 1 + block_rows) * WIDTH)]
@@ -213,13 +213,13 @@ def scan_rows(job: Scan, task: Value, scratch: Pointer) -> None:
     job.epilogue.deliver(Block(0, 1, first, least(job.columns - first, job.part_columns), 0, sums, 0))
 
 
-def multiply_sparse_row(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> None:
+def multiply_sparse_row(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> None:
     """One row times weights that do not change, from a copy in which each zero spares reading a stretch of memory."""
     a, (depth, columns) = plan.contiguous(a), b.shape
     part_columns = even_size(columns, min(MOST_SCANNED_COLUMNS, ceil_div(columns, task_count(b.size / 4, 1))), LINE)
     parts = ceil_div(columns, part_columns)
 
-    def rearrange(plan: Plan) -> Tensor:
+    def rearrange(plan: KernelPlan) -> Tensor:
         copy = Tensor.empty((parts, depth, part_columns))
         for part in range(parts):
             own = b.narrow(1, part * part_columns, min(part_columns, columns - part * part_columns))
@@ -230,5 +230,5 @@ def multiply_sparse_row(plan: Plan, a: Tensor, b: Tensor, result: Tensor) -> Non
         job = Scan(a, depth, copy, columns, part_columns, fused.epilogue(1))
         return [Call(scan_rows.address(), job, parts, MOST_SCANNED_COLUMNS + 2 * depth + 4 * STREAMS)]
 
-    copy = plan.derived(("by input", part_columns), [b], rearrange)
+    copy = plan.derived(("by input", part_columns), b, rearrange)
     plan.native(lower, [a, copy], [result], (1,))

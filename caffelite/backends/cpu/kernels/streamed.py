@@ -8,30 +8,21 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Int, Ints, Pointer, Value, Variable, least, loop, select, spans
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Epilogue
 from caffelite.backends.cpu.kernels.gemm import Blocking, depth_parts, product_cycles
 from caffelite.backends.cpu.kernels.matrices import Matrices, offsets
 from caffelite.backends.cpu.kernels.tiles import Packing, Source, Upcoming, multiply_tiles, pack_panels
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import (
-    LEVEL2,
-    LINE,
-    PANEL,
-    TILE_ROWS,
-    ceil_div,
-    even_size,
-    round_up,
-    staggered,
-    task_count,
-)
+from caffelite.backends.cpu.target import LEVEL2, LINE, PANEL, TILE_ROWS, even_size, staggered, task_count
 from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
+from caffelite.ir.sizes import ceil_div, deferred, rank, round_up, typical
 from caffelite.ir.tensor import Tensor
+from caffelite.support import cores
 
 BLOCK_ROWS = 264
 BLOCK_COLUMNS = 256
@@ -97,7 +88,6 @@ def multiply_streamed_blocks(job: Streamed, index: Value, scratch: Pointer) -> N
             depth_offsets=select(packs_a, job.packed_depth_offsets, job.a.depth_offsets + k),
             b=right,
             b_depth=depth,
-            b_start=0,
             upcoming=Upcoming(addresses=addresses, count=count.value),
         )
         dsl.call(job.multiply, tiles)
@@ -109,26 +99,33 @@ def _independent_blocks(a: Matrices, b: Matrices) -> int:
 
 def fills_threads(a: Matrices, b: Matrices) -> bool:
     """Whether the result has enough blocks that the depth need not be cut."""
-    return _independent_blocks(a, b) >= 2 * target.threads
+    return typical(_independent_blocks(a, b)) >= 2 * cores.threads
 
 
-def multiply_streamed(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
-    """Like `multiply`."""
+@deferred
+def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[int, int, int, int]:
+    """The parts of the rows, and the rows, columns and depth of a block."""
+    tasks = min(task_count(product_cycles(groups, rows, depth, columns)), 2 * cores.threads)
+    wanted, row_parts = ceil_div(tasks, groups * parts), ceil_div(rows, BLOCK_ROWS)
+    widest = BLOCK_COLUMNS * max(1, min(8, 48 // rows))  # few rows wait for memory, which likes long stretches
+    width = even_size(columns, min(widest, max(2 * LINE, ceil_div(columns * row_parts, wanted))), PANEL)
+    row_parts = max(row_parts, min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS)))
+    block_rows = round_up(ceil_div(rows, row_parts), LINE)
+    return (
+        row_parts,
+        block_rows,
+        width,
+        even_size(ceil_div(depth, parts), min(256, BLOCK_FLOATS // (block_rows + width))),
+    )
+
+
+def multiply_streamed(plan: KernelPlan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
+    """`result` = a b, with the groups side by side along its column `axes`, and the depth's `parts` stacked."""
     (groups, rows, depth), columns = a.shape, b.shape[2]
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        wanted = ceil_div(
-            min(task_count(product_cycles(groups, rows, depth, columns)), 2 * target.threads), groups * parts
-        )
-        row_parts = ceil_div(rows, BLOCK_ROWS)
-        widest = BLOCK_COLUMNS * max(1, min(8, 48 // rows))  # few rows wait for memory, which likes long stretches
-        width = even_size(columns, min(widest, max(2 * LINE, ceil_div(columns * row_parts, wanted))), PANEL)
-        row_parts = max(row_parts, min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS)))
-        block_rows, packs_a = (
-            round_up(ceil_div(rows, row_parts), LINE),
-            a.view.stride_over(range(1, a.split)) == 1 < rows,
-        )
-        block_depth = even_size(ceil_div(depth, parts), min(256, BLOCK_FLOATS // (block_rows + width)))
+        row_parts, block_rows, width, block_depth = _cut(groups, rows, depth, columns, parts)
+        packs_a = a.view.is_contiguous(range(1, a.split)) and rank(rows) > 1
         blocking = Blocking(groups, rows, depth, columns, row_parts, parts, width, block_depth, staggered(width))
         a_start = blocking.sums_size(block_rows)
         b_start = a_start + block_rows * block_depth
@@ -154,10 +151,10 @@ def multiply_streamed(plan: Plan, a: Matrices, b: Matrices, result: Tensor, axes
     plan.native(lower, [a.view, b.view], [result], axes)
 
 
-def partial_products(plan: Plan, a: Matrices, b: Matrices) -> Tensor:
+def partial_products(plan: KernelPlan, a: Matrices, b: Matrices) -> Tensor:
     """Partial sums [parts, rows, groups * columns] of a b, for `add_transposed`."""
     (groups, rows, depth), columns = a.shape, b.shape[2]
-    parts = depth_parts(product_cycles(groups, rows, depth, columns), _independent_blocks(a, b), depth)
+    parts = depth_parts(groups, rows, depth, columns, _independent_blocks(a, b))
     partials = Tensor.empty((parts, rows, groups * columns))
     multiply_streamed(plan, a, b, partials, (2,), parts)
     return partials

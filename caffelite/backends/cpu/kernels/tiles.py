@@ -24,7 +24,6 @@ HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8
 FRACTION_BITS = 16
 DELIVERED_FLOATS = 1024  # narrow rows of tiles wait for each other, to share the cost of a call
 FETCHING_TILES = 4 * PANEL // LINE  # the last rows of tiles fetch the next panels, at a pace that memory can follow
-NO_EPILOGUE = Epilogue(0, 0, 0, 0)
 
 
 class Upcoming(NamedTuple):
@@ -38,6 +37,8 @@ class Upcoming(NamedTuple):
 
 
 class Tiles(NamedTuple):
+    """c = a b, for `rows` x `depth` of the left operand and `depth` x `columns` of the right."""
+
     a: Floats
     row_offsets: Ints
     rows: Int
@@ -45,16 +46,16 @@ class Tiles(NamedTuple):
     depth: Int
     b: Floats
     b_depth: Int  # of the whole panels, of which this call reads `depth` rows from `b_start`
-    b_start: Int
-    upcoming: Upcoming
     columns: Int
     c: Floats
     c_pitch: Int
-    accumulate: Int
-    epilogue: Epilogue  # if it has a function, each finished row of tiles goes there
-    row: Int
-    column: Int
-    slot: Int
+    accumulate: Int  # above 0, the product is added to what `c` holds
+    b_start: Int = 0
+    upcoming: Upcoming = Upcoming()
+    epilogue: Epilogue = Epilogue(0, 0, 0, 0)  # if it has a function, each finished row of tiles goes there
+    row: Int = 0  # where `c` lies in the whole result, for the epilogue
+    column: Int = 0
+    slot: Int = 0  # see `Block`
 
 
 def panel_width(columns: Value, panel: int = PANEL) -> Value:

@@ -7,18 +7,13 @@ from typing import NamedTuple
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.matrices import offsets
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import (
-    LANES,
-    LINE,
-    ceil_div,
-    staggered,
-    task_count,
-)
-from caffelite.ir.plan import Plan
+from caffelite.backends.cpu.target import LANES, LINE, staggered, tasks_for
+from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Tensor
 
 TRANSPOSED_COLUMNS = 256
@@ -57,16 +52,15 @@ def transpose_sums(job: Transposition, task: Value, scratch: Pointer) -> None:
         job.epilogue.deliver(Block(row, rows, first, columns, task, scratch, pitch))
 
 
-def add_transposed(plan: Plan, partials: Tensor, result: Tensor) -> Tensor:
+def add_transposed(plan: KernelPlan, partials: Tensor, result: Tensor) -> None:
     """`result` = the sum of `partials` over axis 0. The other axes match, and the first of them is contiguous."""
 
     def lower(fused: FusedPointwise) -> list[Call]:
         rows, table = result.shape[0], offsets(partials.shape[2:], partials.strides[2:])
-        units = ceil_div(rows, LINE) * ceil_div(len(table), TRANSPOSED_COLUMNS)
-        tasks = min(units, task_count(partials.size / 2 + result.size))
+        units = ceil_div(rows, LINE) * ceil_div(table.size, TRANSPOSED_COLUMNS)
+        tasks = tasks_for(units, partials.size // 2 + result.size)
         parts, part_pitch = partials.shape[0], partials.strides[0]
-        job = Transposition(partials, table, parts, part_pitch, rows, len(table), units, tasks, fused.epilogue(tasks))
+        job = Transposition(partials, table, parts, part_pitch, rows, table.size, units, tasks, fused.epilogue(tasks))
         return [Call(transpose_sums.address(), job, tasks, LINE * staggered(TRANSPOSED_COLUMNS))]
 
     plan.native(lower, [partials], [result], tuple(range(1, result.ndim)))
-    return result

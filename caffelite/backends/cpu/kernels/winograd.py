@@ -2,22 +2,31 @@
 
 A task takes a block of tiles through all three stages in its own scratch memory: transform the inputs to
 [point][tile][channel], multiply by the weights [group][point][panels] once for each point, and transform back.
+A tile on which that would spoil results is convolved directly in place of the last stage.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import dsl
-from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, least, loop, select, spans
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, select, spans
 from caffelite.backends.cpu.compiler.jit import kernel
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.gemm import PANELS_IN_CACHE, product_cycles
 from caffelite.backends.cpu.kernels.image import Image
 from caffelite.backends.cpu.kernels.matrices import offsets
-from caffelite.backends.cpu.kernels.tiles import NO_EPILOGUE, Tiles, Upcoming, multiply_tiles, packed_at
+from caffelite.backends.cpu.kernels.tiles import Tiles, Upcoming, multiply_tiles, packed_at
 from caffelite.backends.cpu.kernels.toom_cook import Scheme, transform, transforms
+from caffelite.backends.cpu.kernels.winograd_repair import (
+    OUTPUT_LIMIT,
+    Direct,
+    Original,
+    Screening,
+    Tile,
+    convolve_tile_directly,
+)
 from caffelite.backends.cpu.schedule.balance import balanced
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
@@ -27,17 +36,20 @@ from caffelite.backends.cpu.target import (
     LINE,
     PANEL,
     TILE_ROWS,
-    ceil_div,
     even_size,
-    round_up,
     staggered,
     task_count,
+    tasks_for,
 )
 from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
-from caffelite.ir.tensor import Tensor, channels_last
+from caffelite.ir.operations import Accuracy
+from caffelite.ir.sizes import ceil_div, deferred, round_up
+from caffelite.ir.tensor import Tensor
+from caffelite.support import cores
 
 SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
+MOST_BLOCK_TILES = 96
+SQUARE_CHAINS = 4  # independent sums, which hide the latency of an addition
 
 
 class Grid(NamedTuple):
@@ -56,27 +68,31 @@ class Grid(NamedTuple):
         return image, y * scheme.outputs, x * scheme.outputs
 
 
-def transform_tile(
-    image: Image,
-    corner: tuple[Value, Value, Value],
-    matrix: Any,
-    channels: tuple[Value, Value],
-    cell: Any,
-    point_pitch: Value,
-) -> None:
-    """Transform a range of channels of one tile. `cell(channel)` is where the first point's vector goes."""
-    (side, size), (index, top, left), (first, count) = matrix.shape, corner, channels
-    pixels = dsl.local_array(size * size, dsl.I64)
+def transform_tile(image: Image, tile: Tile, matrix: Any, cell: Any, point_pitch: Value) -> Value:
+    """Transform the channels of one tile. `cell(channel)` is where the first point's vector goes.
+
+    Returns a vector that adds up to the sum of the tile's squares.
+    """
+    side, size = matrix.shape
+    pixels, total = dsl.local_array(size * size, dsl.I64), Variable(dsl.zeros())
     for i in loop(size):
         for j in range(size):
-            pixels[i * size + j] = (image.pixel(index, top + i, left + j) + first).address
-    for channel in loop(0, count, LANES):
-        base = cell(channel)
-        transform(
-            matrix,
-            lambda i, j: (pixels[j + i * size].pointer() + channel).load(),  # noqa: B023
-            lambda i, j, vector: (base + (i * side + j) * point_pitch).store(vector),  # noqa: B023
-        )
+            pixels[i * size + j] = (image.pixel(tile.image, tile.top + i, tile.left + j) + tile.first).address
+
+    def transform_channels(channel: Value) -> None:
+        base, squares = cell(channel), [Variable(dsl.zeros()) for _ in range(SQUARE_CHAINS)]
+
+        def load(i: int, j: Value) -> Value:
+            vector, own = (pixels[j + i * size].pointer() + channel).load(), squares[i % SQUARE_CHAINS]
+            own.value = dsl.fma(vector, vector, own.value)
+            return vector
+
+        transform(matrix, load, lambda i, j, vector: (base + (i * side + j) * point_pitch).store(vector))
+        total.value += dsl.first_lanes(sum(own.value for own in squares), tile.count - channel)  # type: ignore[arg-type]
+
+    for channel in loop(0, tile.count, LANES):
+        transform_channels(channel)
+    return total.value
 
 
 class WeightTransform(NamedTuple):
@@ -110,13 +126,13 @@ def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, schem
                 )
 
 
-def _transformed_weights(plan: Plan, weights: Tensor, scheme: Scheme) -> Tensor:
+def _transformed_weights(plan: KernelPlan, weights: Tensor, scheme: Scheme) -> Tensor:
     groups, outputs, channels = weights.shape[:3]
     result = Tensor.empty((groups, scheme.area, staggered(channels * round_up(outputs, LANES))))
 
     def lower(fused: FusedPointwise) -> list[Call]:
         units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, LINE)
-        tasks = min(units, task_count(result.size))
+        tasks = tasks_for(units, result.size)
         job = WeightTransform(weights, list(weights.strides), outputs, channels, result, result.shape[2], units, tasks)
         return [Call(transform_weights.address(scheme), job, tasks)]
 
@@ -159,6 +175,9 @@ class Convolution(NamedTuple):
     tile_offsets: Ints
     counting: Ints
     multiply: Int
+    screening: Screening
+    redo: Int  # the kernel for lopsided tiles
+    direct: Ints  # its arguments
     epilogue: Epilogue
 
 
@@ -175,7 +194,9 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
 
     weights_end, end_output = weights + scheme.area * job.point_pitch, least(end_output, job.outputs)
 
-    def finish(tile: Value, source: Pointer, column: Value, columns: Value) -> None:
+    lopsided = dsl.local_array(MOST_BLOCK_TILES + TILE_ROWS, dsl.I64)
+
+    def finish(tile: Value, source: Pointer, column: Value, columns: Value, is_lopsided: Value) -> None:
         image, top, left = job.grid.corner(tile, scheme)
         corner = (image * job.height + top) * job.width + left
         height, width = least(job.height - top, side), least(job.width - left, side)
@@ -188,15 +209,18 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
                 lambda i, j: (source + (j + i * scheme.side) * job.sums.point_pitch + output).load(),  # noqa: B023
                 lambda i, j, vector: (pixels + (i * side + j) * job.sums.pitch + output).store(vector),  # noqa: B023
             )
+        with dsl.when(is_lopsided):
+            dsl.call(job.redo, job.direct, dsl.write_record(Tile(image, top, left, column, columns)), pixels)
         for y in loop(height):
             row = pixels + y * side * job.sums.pitch
             job.epilogue.deliver(Block(corner + y * job.width, width, column, columns, tile_part, row, job.sums.pitch))
 
     for first, tiles in spans(end, job.block_tiles, start):
         for tile in loop(tiles):
-            corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
-            channels = (group * job.channels, job.channels)
-            transform_tile(job.x, corner, transforms(scheme).inputs, channels, row.__add__, job.inputs.point_pitch)
+            own = Tile(*job.grid.corner(first + tile, scheme), group * job.channels, job.channels)
+            row = inputs + tile * job.inputs.pitch
+            squares = transform_tile(job.x, own, transforms(scheme).inputs, row.__add__, job.inputs.point_pitch)
+            lopsided[tile] = job.screening.is_lopsided(own, squares).convert("zext", dsl.I64)
         for output, outputs in spans(end_output, job.block_outputs, first_output):
             next_block = select(output + outputs < end_output, outputs, first_output - output) * job.channels
             next_block -= (scheme.area - 1) * job.point_pitch
@@ -209,39 +233,56 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
                     depth=job.channels,
                     b=weights + point * job.point_pitch + output * job.channels,
                     b_depth=job.channels,
-                    b_start=0,
                     upcoming=Upcoming(select(point < scheme.area - 1, job.point_pitch, next_block), weights_end),
                     columns=outputs,
                     c=sums + point * job.sums.point_pitch,
                     c_pitch=job.sums.pitch,
                     accumulate=0,
-                    epilogue=NO_EPILOGUE,
-                    row=0,
-                    column=0,
-                    slot=0,
                 )
                 dsl.call(job.multiply, dsl.write_record(product))
             for tile in loop(tiles):
-                finish(first + tile, sums + tile * job.sums.pitch, group * job.outputs + output, outputs)
+                finish(
+                    first + tile,
+                    sums + tile * job.sums.pitch,
+                    group * job.outputs + output,
+                    outputs,
+                    lopsided[tile] > 0,
+                )
 
 
-def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, scheme: Scheme) -> Tensor:
-    """`weights` is any view of [groups, outputs, channels, r, r], and `shape` is the result's."""
-    groups, outputs, channels = weights.shape[:3]
-    x, result, grid = plan.channels_last(x), Tensor.empty(shape, channels_last(4)), Grid.of(shape, scheme)
-    points = plan.derived(scheme, [weights], lambda plan: _transformed_weights(plan, weights, scheme))
+@deferred
+def _cut(groups: int, tiles: int, channels: int, outputs: int, area: int) -> tuple[int, int, int, int]:
+    """The parts of the tiles and of the outputs, and the tiles and outputs in a block."""
+    block_outputs = even_size(outputs, min(128, PANELS_IN_CACHE // channels), PANEL)
+    # Weights that come from main memory need more tiles to hide behind than those that stay in cache.
+    least_tiles = 24 if groups * area * channels * round_up(outputs, LANES) < 8 * LEVEL2 else 54
+    most_tiles = max(least_tiles, min(MOST_BLOCK_TILES, LEVEL2 // 2 // (area * (channels + block_outputs))))
+    wanted = task_count(product_cycles(groups * area, tiles, channels, outputs))
+    tile_parts = max(1, min(ceil_div(wanted, groups), tiles // least_tiles))
+    tile_parts, output_parts = balanced((tile_parts, 1), (tiles, outputs), groups, min(wanted, cores.threads))
+    return tile_parts, output_parts, even_size(ceil_div(tiles, tile_parts), most_tiles + TILE_ROWS), block_outputs
+
+
+def convolve(
+    plan: KernelPlan,
+    x: Tensor,
+    weights: Tensor,
+    pad: Shape,
+    result: Tensor,
+    scheme: Scheme,
+    original: Original,
+    accuracy: Accuracy,
+) -> None:
+    """`weights` is any view of [groups, outputs, channels, r, r]."""
+    (groups, outputs, channels), shape, grid = weights.shape[:3], result.shape, Grid.of(result.shape, scheme)
+    points = plan.derived(scheme, weights, lambda plan: _transformed_weights(plan, weights, scheme))
+    covered = min(kernel // stride for kernel, stride in zip(original.window.kernel, original.window.stride))
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        block_outputs = even_size(outputs, min(128, PANELS_IN_CACHE // channels), PANEL)
-        # Weights that come from main memory need more tiles to hide behind than those that stay in cache.
-        least_tiles = 24 if points.size < 8 * LEVEL2 else 54
-        most_tiles = max(least_tiles, min(96, LEVEL2 // 2 // (scheme.area * (channels + block_outputs))))
-        wanted = task_count(product_cycles(groups * scheme.area, grid.tiles, channels, outputs))
-        tile_parts = max(1, min(ceil_div(wanted, groups), grid.tiles // least_tiles))
-        tile_parts, output_parts = balanced((tile_parts, 1), (grid.tiles, outputs), groups, min(wanted, target.threads))
-        block_tiles = even_size(ceil_div(grid.tiles, tile_parts), most_tiles + TILE_ROWS)
+        tile_parts, output_parts, block_tiles, block_outputs = _cut(groups, grid.tiles, channels, outputs, scheme.area)
         inputs = ScratchArea.of(0, block_tiles, channels)
         sums = ScratchArea.of(inputs.end(scheme), block_tiles + 2, block_outputs)
+        direct = Direct.of(original, scheme, sums.pitch)
         job = Convolution(
             x=Image.of(x, pad),
             grid=grid,
@@ -262,10 +303,12 @@ def convolve(plan: Plan, x: Tensor, weights: Tensor, pad: Shape, shape: Shape, s
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((channels,), (1,)),
             multiply=multiply_tiles.address(False),
+            screening=Screening.of(x, pad, shape[2:], scheme, covered, 0 if accuracy == "overall" else OUTPUT_LIMIT),
+            redo=convolve_tile_directly.address(),
+            direct=[direct],
             epilogue=fused.epilogue(tile_parts),
         )
-        scratch = job.pixels_start + scheme.outputs**2 * sums.pitch
+        scratch = job.pixels_start + direct.scratch_size()
         return [Call(convolve_tiles.address(scheme), job, tile_parts * groups * output_parts, scratch)]
 
-    plan.native(lower, [x, points], [result], (1,))
-    return result
+    plan.native(lower, [x, points, original.x, original.weights], [result], (1,))

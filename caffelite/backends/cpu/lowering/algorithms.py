@@ -11,13 +11,15 @@ from caffelite.backends.cpu.kernels.pointwise import prepare_copies
 from caffelite.backends.cpu.kernels.streamed import multiply_streamed_blocks
 from caffelite.backends.cpu.kernels.tiles import multiply_tiles, pack_panels
 from caffelite.backends.cpu.kernels.toom_cook import Scheme
-from caffelite.backends.cpu.kernels.winograd import SCHEMES, Grid, convolve_tiles, transform_weights
+from caffelite.backends.cpu.kernels.winograd import SCHEMES, convolve_tiles, transform_weights
 from caffelite.backends.cpu.kernels.winograd_gradient import correlate_tiles
-from caffelite.backends.cpu.target import LANES, PANEL, ceil_div
+from caffelite.backends.cpu.kernels.winograd_repair import convolve_tile_directly, screen_tile
+from caffelite.backends.cpu.target import LANES, PANEL, TARGET
 from caffelite.blob import Shape
+from caffelite.ir.operations import Accuracy
+from caffelite.ir.sizes import ceil_div, is_open, typical
 from caffelite.ir.window import Window
 
-MEMORY_CYCLES = 8 / LANES  # for a float, on one of several busy cores; machines with wider vectors have faster memory
 REARRANGING_CYCLES = 3
 
 
@@ -25,7 +27,9 @@ class Work(NamedTuple):
     """One group of a convolution."""
 
     window: Window
-    shape: Shape  # of the result
+    images: int
+    size: Shape  # of the result
+    size_varies: bool  # so that on average, half a tile hangs over each edge
     channels: int
     outputs: int
     weight_passes: int  # how often the rearranged weights, or their gradient, go through memory
@@ -37,17 +41,21 @@ def phase_kernel(window: Window) -> Shape:
 
 
 def candidates(window: Window) -> list[Scheme]:
-    return [scheme for scheme in SCHEMES if (scheme.kernel,) * 2 == phase_kernel(window) and window.dilation == (1, 1)]
+    """A window that lay wholly in the padding would get noise in place of 0, and screening tiles would not see it."""
+    fits = window.dilation == (1, 1) and all(pad < kernel for pad, kernel in zip(window.pad, window.kernel))
+    return [scheme for scheme in SCHEMES if fits and (scheme.kernel,) * 2 == phase_kernel(window)]
 
 
 def _product_cycles(work: Work, products: int, rows: int, depth: int) -> float:
     arithmetic = product_cycles(products, rows, depth, work.outputs)
-    traffic = products * depth * work.outputs * MEMORY_CYCLES
+    traffic = products * depth * work.outputs * TARGET.instructions.memory_cycles
     return max(arithmetic, traffic) + (work.weight_passes - 0.75) * traffic
 
 
 def _winograd_cycles(work: Work, scheme: Scheme) -> float:
-    tiles, channels = Grid.of(work.shape, scheme).tiles, work.channels * math.prod(work.window.stride)
+    side, channels = scheme.outputs, work.channels * math.prod(work.window.stride)
+    counts = [max(1, (n + (side - 1) / 2) / side) if work.size_varies else ceil_div(n, side) for n in work.size]
+    tiles = round(work.images * math.prod(counts))
     vectors = ceil_div(channels, LANES) + ceil_div(work.outputs, LANES)
     transforms = tiles * scheme.area * (3 + vectors * (2 + scheme.side / 3))
     rearranging = (channels > work.channels) * REARRANGING_CYCLES * channels * tiles * scheme.outputs**2
@@ -55,20 +63,37 @@ def _winograd_cycles(work: Work, scheme: Scheme) -> float:
 
 
 @lru_cache(maxsize=256)
-def best_scheme(work: Work) -> Scheme | None:
-    """The Winograd scheme that beats direct convolution, if any."""
+def _best_scheme(work: Work) -> Scheme | None:
     costs: dict[Scheme | None, float] = {scheme: _winograd_cycles(work, scheme) for scheme in candidates(work.window)}
-    costs[None] = _product_cycles(work, 1, work.shape[0] * math.prod(work.shape[2:]), work.channels * work.window.taps)
+    costs[None] = _product_cycles(work, 1, work.images * math.prod(work.size), work.channels * work.window.taps)
     return min(costs, key=costs.__getitem__)
 
 
+def choose_scheme(
+    window: Window,
+    shape: Shape,
+    channels: int,
+    outputs: int,
+    weight_passes: int,
+    accuracy: Accuracy,
+    weight_gradient: bool = False,
+) -> Scheme | None:
+    """The Winograd scheme that beats direct convolution for a result of this shape, if any. Counts are a group's."""
+    _prepare_alternatives(window, weight_gradient)
+    images, _, *size = (max(1, typical(length)) for length in shape)
+    work = Work(window, images, tuple(size), any(map(is_open, shape[2:])), int(channels), int(outputs), weight_passes)
+    return None if accuracy == "exact" else _best_scheme(work)
+
+
 @cache
-def prepare_alternatives(window: Window, weight_gradient: bool) -> None:
+def _prepare_alternatives(window: Window, weight_gradient: bool) -> None:
     """Compile every algorithm that the cost model may pick for this window at another size."""
     pack_panels.prepare(PANEL)
     multiply_tiles.prepare(weight_gradient)
     (multiply_streamed_blocks if weight_gradient else multiply_blocks).prepare()
     prepare_copies()
     for scheme in candidates(window):
+        screen_tile.prepare()
+        convolve_tile_directly.prepare()
         for stage in (correlate_tiles,) if weight_gradient else (transform_weights, convolve_tiles):
             stage.prepare(scheme)

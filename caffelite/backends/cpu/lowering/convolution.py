@@ -1,58 +1,24 @@
-"""Convolution in its three directions.
-
-Images are [N, C, *spatial] and weights [outputs, C / groups, *kernel], in any layout. Results are channels-last.
-"""
+"""Convolution in its three directions: depthwise, by Winograd's method, or as a product with the image's windows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels import depthwise, winograd, winograd_gradient
 from caffelite.backends.cpu.kernels.gemm import multiply
 from caffelite.backends.cpu.kernels.matrices import Matrices
-from caffelite.backends.cpu.kernels.sliding import depthwise_weight_gradient, gather
+from caffelite.backends.cpu.kernels.sliding import depthwise_weight_gradient, slide
 from caffelite.backends.cpu.kernels.streamed import fills_threads, multiply_streamed, partial_products
-from caffelite.backends.cpu.kernels.toom_cook import Scheme
 from caffelite.backends.cpu.kernels.transposition import add_transposed
-from caffelite.backends.cpu.lowering.algorithms import Work, best_scheme, phase_kernel, prepare_alternatives
+from caffelite.backends.cpu.kernels.winograd_repair import Original
+from caffelite.backends.cpu.lowering.algorithms import choose_scheme, phase_kernel
+from caffelite.backends.cpu.lowering.unfolding import fold, unfold, windows
 from caffelite.backends.cpu.target import LANES
 from caffelite.blob import Shape
-from caffelite.ir.plan import Plan
+from caffelite.ir.operations import Conv, ConvTransposed, ConvWeightGradient
 from caffelite.ir.tensor import Tensor, channels_last
 from caffelite.ir.window import Window
-
-
-def padded(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
-    """The part of `x` that the windows cover, with zeros where they reach outside it."""
-    sizes = window._replace(pad=(0,) * len(output_size)).input_size(output_size)
-    borders = []
-    for axis, (size, pad) in enumerate(zip(sizes, window.pad), 2):
-        start, before = min(max(-pad, 0), x.shape[axis]), min(max(pad, 0), size)
-        x = x.narrow(axis, start, min(x.shape[axis] - start, size - before))
-        borders.append(before)
-    if x.shape[2:] == sizes:
-        return x
-    result = rest = Tensor.empty(x.shape[:2] + sizes, channels_last(x.ndim) if x.strides[1] == 1 < x.shape[1] else None)
-    for axis, before in enumerate(borders, 2):
-        after = before + x.shape[axis]
-        plan.assign_part(rest.narrow(axis, 0, before), 0)
-        plan.assign_part(rest.narrow(axis, after, rest.shape[axis] - after), 0)
-        rest = rest.narrow(axis, before, x.shape[axis])
-    plan.assign_part(rest, x)
-    return result
-
-
-def _windows(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
-    """A view [N, C, *kernel, *output] of what each tap sees at each output position."""
-    x = padded(plan, x, window, output_size)
-    taps, steps = ([step * n for step, n in zip(x.strides[2:], field)] for field in (window.dilation, window.stride))
-    return x.view(x.shape[:2] + window.kernel + output_size, (*x.strides[:2], *taps, *steps))
-
-
-def unfold(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> Tensor:
-    """[N, C * taps, *output]: a channel for each tap of each channel."""
-    view = _windows(plan, x, window, output_size)
-    return plan.reshape(plan.compute(view, range(view.ndim)), (x.shape[0], x.shape[1] * window.taps, *output_size))
 
 
 def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
@@ -61,45 +27,42 @@ def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
     return tensor.view((groups, *tensor.narrow(axis, 0, size).shape), (size * tensor.strides[axis], *tensor.strides))
 
 
-def _unfolded(plan: Plan, x: Tensor, window: Window, output_size: Shape, groups: int) -> tuple[Matrices, Shape]:
+def _unfolded(plan: KernelPlan, x: Tensor, window: Window, output_size: Shape, groups: int) -> tuple[Matrices, Shape]:
     """Matrices [pixels, taps and channels], and the order of those columns among the axes [channel, *kernel]."""
     if x.shape[1] >= LANES:
         x = plan.channels_last(x)
     dimensions = len(output_size)
-    order = (*range(1, dimensions + 1), 0) if x.strides[1] == 1 else tuple(range(dimensions + 1))
-    view = _split(_windows(plan, x, window, output_size), 1, groups)
+    order = (*range(1, dimensions + 1), 0) if x.is_innermost(1) else tuple(range(dimensions + 1))
+    view = _split(windows(plan, x, window, output_size), 1, groups)
     pixels = (1, *range(3 + dimensions, view.ndim))
     return Matrices(view.transpose(0, *pixels, *(2 + axis for axis in order)), 2 + dimensions), order
 
 
-def _pixel_rows(plan: Plan, image: Tensor, groups: int) -> Matrices:
-    return Matrices(
-        _split(plan.channels_last(image), 1, groups).transpose(0, 1, *range(3, image.ndim + 1), 2), image.ndim
-    )
+def _pixel_rows(plan: KernelPlan, image: Tensor, groups: int) -> Matrices:
+    by_group = _split(plan.channels_last(image), 1, groups)
+    return Matrices(by_group.transpose(0, 1, *range(3, image.ndim + 1), 2), image.ndim)
 
 
-def _scheme(window: Window, shape: Shape, groups: int, channels: int, weight_passes: int) -> Scheme | None:
-    return best_scheme(Work(window, shape, channels, shape[1] // groups, weight_passes))
+def _phases(plan: KernelPlan, x: Tensor, window: Window, pad: Shape, size: Shape) -> Tensor:
+    """The image with a channel for each phase of the window's stride."""
+    phases = Window(window.stride, window.stride, pad, (1, 1))
+    return unfold(plan, x, phases, Tensor.empty((x.shape[0], x.shape[1] * phases.taps, *size)))
 
 
-def _phase_window(window: Window, pad: Shape = (0, 0)) -> Window:
-    return Window(window.stride, window.stride, pad, (1, 1))
-
-
-def _image_phases(plan: Plan, x: Tensor, window: Window, output_size: Shape) -> tuple[Tensor, Shape]:
-    """The image with a channel for each phase of the stride, and the padding that it still needs."""
+def _image_phases(plan: KernelPlan, x: Tensor, window: Window, output_size: Shape) -> tuple[Tensor, Shape]:
+    """The channels-last image for the same convolution at stride 1, and the padding that it still needs."""
     if window.stride == (1, 1):
-        return x, window.pad
+        return plan.channels_last(x), window.pad
     size = tuple(length + taps - 1 for length, taps in zip(output_size, phase_kernel(window)))
-    return unfold(plan, x, _phase_window(window, window.pad), size), (0, 0)
+    return plan.channels_last(_phases(plan, x, window, window.pad, size)), (0, 0)
 
 
-def _weight_phases(plan: Plan, weights: Tensor, window: Window) -> Tensor:
-    def build(plan: Plan) -> Tensor:
+def _weight_phases(plan: KernelPlan, weights: Tensor, window: Window) -> Tensor:
+    def build(plan: KernelPlan) -> Tensor:
         filters = plan.reshape(weights, (weights.shape[0] * weights.shape[1], *weights.shape[2:]))
-        return _split(unfold(plan, filters, _phase_window(window), phase_kernel(window)), 0, weights.shape[0])
+        return _split(_phases(plan, filters, window, (0, 0), phase_kernel(window)), 0, weights.shape[0])
 
-    return weights if window.stride == (1, 1) else plan.derived(window.stride, [weights], build)
+    return weights if window.stride == (1, 1) else plan.derived(window.stride, weights, build)
 
 
 def _flipped(tensor: Tensor, axes: Iterable[int]) -> Tensor:
@@ -117,91 +80,77 @@ def _is_depthwise(weights: Tensor, groups: int) -> bool:
     return groups > 1 and weights.shape[:2] == (groups, 1)
 
 
-def _depthwise(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Shape, backward: bool) -> Tensor:
-    by_tap = weights.view((*weights.shape[2:], shape[1]), (*weights.strides[2:], weights.strides[0]))
-    taps = plan.derived("by tap", [by_tap], lambda plan: plan.compute(by_tap, range(by_tap.ndim)))
+def _depthwise(plan: KernelPlan, op: Conv, backward: bool) -> None:
+    x, weights, window = plan.channels_last(op.x), op.weights, op.window
+    by_tap = weights.view((*weights.shape[2:], op.groups), (*weights.strides[2:], weights.strides[0]))
+    taps = plan.derived("by tap", by_tap, lambda plan: plan.compute(by_tap, range(by_tap.ndim)))
     if depthwise.can_slide(window) and not backward:
-        return depthwise.convolve(plan, plan.channels_last(x), taps, window, shape)
-    if depthwise.can_slide(window) and window.stride == (1, 1):
-        return depthwise.convolve(plan, plan.channels_last(x), _flipped(taps, (0, 1)), _mirrored(window), shape)
-    return gather(plan, "weighted", plan.channels_last(x), shape, window, backward=backward, second=taps)
+        depthwise.convolve(plan, x, taps, window, op.result)
+    elif depthwise.can_slide(window) and window.stride == (1, 1):
+        depthwise.convolve(plan, x, _flipped(taps, (0, 1)), _mirrored(window), op.result)
+    else:
+        slide(plan, "weighted", x, op.result, window, backward, second=taps)
 
 
-def _convolve_groups(plan: Plan, x: Tensor, weights: Tensor, window: Window, shape: Shape) -> Tensor:
+def _convolve_groups(plan: KernelPlan, op: Conv, weights: Tensor, window: Window) -> None:
     """`weights` is [groups, outputs, channels, *kernel]."""
-    groups, _, channels = weights.shape[:3]
-    prepare_alternatives(window, weight_gradient=False)
-    if scheme := _scheme(window, shape, groups, channels, 1 if plan.parameters.keep_derived else 3):
-        x, pad = _image_phases(plan, x, window, shape[2:])
-        return winograd.convolve(plan, x, _weight_phases(plan, weights, window), pad, shape, scheme)
-    unfolded, order = _unfolded(plan, x, window, shape[2:], groups)
-    filters = Matrices(weights.transpose(0, *(2 + axis for axis in order), 1), weights.ndim - 1)
-    result = Tensor.empty(shape, channels_last(len(shape)))
-    multiply(plan, unfolded, filters, result, (1,))
-    return result
+    result, (groups, outputs, channels) = op.result, weights.shape[:3]
+    weight_passes = 1 if plan.caches(weights) else 3
+    if scheme := choose_scheme(window, result.shape, channels, outputs, weight_passes, op.accuracy):
+        x, pad = _image_phases(plan, op.x, window, result.shape[2:])
+        original = Original(x if window.stride == (1, 1) else op.x, weights, window)
+        winograd.convolve(plan, x, _weight_phases(plan, weights, window), pad, result, scheme, original, op.accuracy)
+    else:
+        unfolded, order = _unfolded(plan, op.x, window, result.shape[2:], groups)
+        filters = Matrices(weights.transpose(0, *(2 + axis for axis in order), 1), weights.ndim - 1)
+        multiply(plan, unfolded, filters, result, (1,))
 
 
-def convolve(plan: Plan, x: Tensor, weights: Tensor, window: Window, groups: int = 1) -> Tensor:
-    shape = (x.shape[0], weights.shape[0], *window.output_size(x.shape[2:]))
-    if not x.size:
-        return plan.full(shape, 0)
+def convolve(plan: KernelPlan, op: Conv) -> None:
+    if _is_depthwise(op.weights, op.groups):
+        _depthwise(plan, op, backward=False)
+    else:
+        _convolve_groups(plan, op, _split(op.weights, 0, op.groups), op.window)
+
+
+def convolve_transposed(plan: KernelPlan, op: ConvTransposed) -> None:
+    y, weights, window, groups, channels = op.x, op.weights, op.window, op.groups, op.weights.shape[1]
     if _is_depthwise(weights, groups):
-        return _depthwise(plan, x, weights, window, shape, backward=False)
-    return _convolve_groups(plan, x, _split(weights, 0, groups), window, shape)
-
-
-def convolve_transposed(plan: Plan, y: Tensor, weights: Tensor, window: Window, groups: int, size: Shape) -> Tensor:
-    """The gradient of `convolve` for an input of spatial `size`, which is also a deconvolution's forward pass."""
-    channels = weights.shape[1]
-    shape = (y.shape[0], channels * groups, *size)
-    if not y.size:
-        return plan.full(shape, 0)
-    if _is_depthwise(weights, groups):
-        return _depthwise(plan, y, weights, window, shape, backward=True)
-    if max(window.stride) == 1 and (channels >= LANES or window.taps == 1):
+        _depthwise(plan, op, backward=True)
+    elif max(window.stride) == 1 and (channels >= LANES or window.taps == 1):
         swapped = _split(weights, 0, groups).transpose(0, 2, 1, *range(3, weights.ndim + 1))
-        return _convolve_groups(plan, y, _flipped(swapped, range(3, swapped.ndim)), _mirrored(window), shape)
-    # Otherwise most of a flipped filter would meet zeros. Compute each tap's share, then add those that land together.
-    order = channels_last(weights.ndim)
-    by_tap = (
-        weights if window.taps == 1 else plan.derived("by tap", [weights], lambda plan: plan.compute(weights, order))
-    )
-    shares = Tensor.empty((y.shape[0], groups * window.taps * channels, *y.shape[2:]), order)
-    multiply(plan, _pixel_rows(plan, y, groups), Matrices(_split(by_tap.transpose(*order), 0, groups)), shares, (1,))
-    return gather(plan, "sum", shares, shape, window, backward=True, tap_pitch=channels, groups=groups)
+        _convolve_groups(plan, op, _flipped(swapped, range(3, swapped.ndim)), _mirrored(window))
+    else:  # most of a flipped filter would meet zeros, so compute each tap's share, and add those that land together
+        order = channels_last(weights.ndim)
+        if window.taps > 1:
+            weights = plan.derived("by tap", weights, lambda plan: plan.compute(op.weights, order))
+        shares = Tensor.empty((y.shape[0], groups * window.taps * channels, *y.shape[2:]), order)
+        by_tap = Matrices(_split(weights.transpose(*order), 0, groups))
+        multiply(plan, _pixel_rows(plan, y, groups), by_tap, shares, (1,))
+        slide(plan, "sum", shares, op.result, window, True, tap_pitch=channels, groups=groups)
 
 
-def weight_gradient(plan: Plan, x: Tensor, dy: Tensor, window: Window, groups: int = 1) -> Tensor:
-    channels, outputs = x.shape[1] // groups, dy.shape[1]
-    result = Tensor.empty((outputs, channels, *window.kernel))
-    if not (x.size and dy.size):
-        return plan.full(result.shape, 0)
+def weight_gradient(plan: KernelPlan, op: ConvWeightGradient) -> None:
+    x, dy, window, groups, result = op.x, op.dy, op.window, op.groups, op.result
+    outputs, channels = result.shape[:2]
     if _is_depthwise(result, groups):
         correlate = depthwise.weight_gradient if depthwise.can_slide(window) else depthwise_weight_gradient
-        return correlate(plan, plan.channels_last(x), plan.channels_last(dy), window)
-    prepare_alternatives(window, weight_gradient=True)
-    if scheme := _scheme(window, dy.shape, groups, channels, 2):
+        correlate(plan, plan.channels_last(x), plan.channels_last(dy), window, result)
+    elif scheme := choose_scheme(window, dy.shape, channels, outputs // groups, 2, op.accuracy, weight_gradient=True):
         x, pad = _image_phases(plan, x, window, dy.shape[2:])
-        by_phase = winograd_gradient.weight_gradient(plan, x, dy, groups, pad, scheme)
-        if window.stride == (1, 1):
-            return by_phase
-        return plan.contiguous(fold(plan, by_phase, _phase_window(window), window.kernel))
-    (unfolded, order), gradients = _unfolded(plan, x, window, dy.shape[2:], groups), _pixel_rows(plan, dy, groups)
-    if window.taps == groups == 1 and fills_threads(gradients.T, unfolded):
-        multiply_streamed(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)))
-        return result
-    partials = partial_products(plan, unfolded.T, gradients)
-    steps = Tensor.empty(result.shape[1:], order).strides
-    by_output = partials.view(
-        (partials.shape[0], *result.shape), (partials.strides[0], 1, *(outputs * step for step in steps))
-    )
-    return add_transposed(plan, by_output, result)
-
-
-def fold(plan: Plan, columns: Tensor, window: Window, size: Shape) -> Tensor:
-    """The gradient of `unfold`: adds [N, C * taps, *output] back into an image of spatial `size`."""
-    images, channels, output_size = columns.shape[0], columns.shape[1] // window.taps, columns.shape[2:]
-    by_channel = plan.reshape(columns, (images, channels, window.taps, *output_size))
-    by_tap = plan.compute(by_channel, (0, *range(3, by_channel.ndim), 2, 1))
-    shares = by_tap.view(columns.shape, (*by_tap.strides[:2], *by_tap.strides[3:]))
-    return gather(plan, "sum", shares, (images, channels, *size), window, backward=True, tap_pitch=channels)
+        is_strided = window.stride != (1, 1)
+        by_phase = Tensor.empty((outputs, x.shape[1] // groups, *phase_kernel(window))) if is_strided else result
+        winograd_gradient.weight_gradient(plan, x, plan.channels_last(dy), groups, pad, by_phase, scheme)
+        if is_strided:
+            phases = Window(window.stride, window.stride, (0, 0), (1, 1))
+            plan.assign(result, fold(plan, by_phase, phases, Tensor.empty(result.shape, channels_last(4))))
+    else:
+        (unfolded, order), gradients = _unfolded(plan, x, window, dy.shape[2:], groups), _pixel_rows(plan, dy, groups)
+        if window.taps == groups == 1 and fills_threads(gradients.T, unfolded):
+            multiply_streamed(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)))
+            return
+        partials = partial_products(plan, unfolded.T, gradients)
+        steps = [outputs * step for step in Tensor.empty(result.shape[1:], order).strides]
+        add_transposed(
+            plan, partials.view((partials.shape[0], *result.shape), (partials.strides[0], 1, *steps)), result
+        )

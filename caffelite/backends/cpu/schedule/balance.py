@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from caffelite.backends.cpu.target import PANEL, TILE_ROWS, ceil_div
+from caffelite.backends.cpu.target import PANEL, TILE_ROWS
+from caffelite.ir.sizes import ceil_div
 
 ROW_OVERHEAD = 6  # a task's read of its weights costs about this many rows
 COLUMN_OVERHEAD = 10  # and its read or transform of its inputs, this many columns

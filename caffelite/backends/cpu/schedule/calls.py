@@ -1,17 +1,18 @@
-"""The operations that a plan records, and the kernel calls that they become."""
+"""What operations turn into on their way to running: kernel calls, and the groups that share a pass over memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from caffelite.blob import Shape
-from caffelite.ir.tensor import Buffer, Expr, Tensor
+from caffelite.ir.operations import Host, Operation, Statement
+from caffelite.ir.tensor import Buffer, Tensor
 
 
 class Call(NamedTuple):
-    """A kernel's address and its arguments: numbers, tensors, NumPy tables, nested tuples, and lists (by address)."""
+    """A kernel's address and its arguments: sizes, tensors, tables, nested tuples, and lists (by address)."""
 
     function: int
     arguments: tuple[Any, ...]
@@ -19,56 +20,37 @@ class Call(NamedTuple):
     scratch: int = 0  # floats for each thread
 
 
-@dataclass(eq=False, slots=True)
-class Statement:
-    """`target = expr` for each element of `shape`.
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An argument of `size` 64-bit words. The kernel `function(table, *arguments)` fills it for each input size."""
 
-    A "part" is a store that no other store to the buffer overlaps. A "sum" adds up all but axis 1, and
-    "moments" gives the mean and the variance over those axes, computed in float64, as the target's two rows.
+    function: int
+    arguments: tuple[Any, ...]
+    size: int
+
+
+@dataclass(eq=False)
+class Native(Operation):
+    """Kernel calls, which `lower(fused)` prepares once it is known which pointwise statements follow them.
+
+    With `columns`, the first output is a matrix whose columns are those axes. The kernel hands it over block by block,
+    and the fused statements run on each block while it is in cache.
     """
 
-    kind: Literal["store", "part", "sum", "moments"]
-    target: Tensor
-    expr: Expr | float
-    shape: Shape
-    reads: list[Tensor]
-    owner: int = 0
+    written = ("outputs",)
+
+    outputs: list[Tensor]
+    lower: Callable[[Any], Sequence[Call]]
+    inputs: list[Tensor]
+    columns: Shape | None
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return self.inputs
 
     @property
     def writes(self) -> list[Tensor]:
-        return [self.target]
-
-    @property
-    def reduces(self) -> bool:
-        return self.kind in ("sum", "moments")
-
-
-@dataclass(eq=False, slots=True)
-class Native:
-    """Kernel calls, which `lower(fused)` prepares once it is known what follows them.
-
-    With `columns`, the first tensor written is a matrix whose columns are those axes. The kernel hands it to the fused
-    block by block, and the fused applies the pointwise statements that were fused in while the block is in cache.
-    """
-
-    lower: Callable[[Any], Sequence[Call]]
-    reads: list[Tensor]
-    writes: list[Tensor]
-    columns: Shape | None = None
-    owner: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class Host:
-    """A Python function of NumPy views: those that it reads, then those that it writes."""
-
-    function: Callable[..., None]
-    reads: list[Tensor]
-    writes: list[Tensor]
-    owner: int = 0
-
-
-Op = Statement | Native | Host
+        return self.outputs
 
 
 @dataclass(eq=False, slots=True)
@@ -81,5 +63,9 @@ class Group:
     transient: set[Buffer] = field(default_factory=set)  # written here and needed nowhere else
 
     @property
-    def ops(self) -> list[Op]:
+    def ops(self) -> list[Operation]:
         return [self.head, *self.statements] if self.head else [*self.statements]
+
+    @property
+    def owners(self) -> list[int]:
+        return list(dict.fromkeys(op.owner for op in self.ops))

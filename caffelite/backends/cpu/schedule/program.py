@@ -1,265 +1,211 @@
-"""Makes recorded operations runnable: fuses them, gives temporaries a place in an arena, and links the calls."""
+"""A list of fused kernel calls and host calls, ready to run at any size that its plan serves."""
 
 from __future__ import annotations
 
-import bisect
-import struct
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from caffelite.backends.cpu import target
-from caffelite.backends.cpu.schedule.calls import Call, Group, Host, Op, Statement
+from caffelite.backends.cpu.compiler.jit import kernel_name
+from caffelite.backends.cpu.schedule.arguments import Arguments
+from caffelite.backends.cpu.schedule.calls import Call, Group
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
 from caffelite.backends.cpu.schedule.fusion import fuse
-from caffelite.backends.cpu.schedule.threads import Runner, Step
+from caffelite.backends.cpu.schedule.placement import place
+from caffelite.backends.cpu.schedule.threads import Job, Step, control_block, run_job
 from caffelite.blob import SLACK, Array, aligned_zeros
-from caffelite.ir.formulas import NOWHERE
+from caffelite.ir.formulas import POSITIONS
+from caffelite.ir.operations import Check, Host, Operation
+from caffelite.ir.sizes import Binding, Tape, deferred, present
 from caffelite.ir.tensor import Buffer, Tensor
+from caffelite.support import cores
 from caffelite.support.host import require_memory
 
-Successors = dict[Buffer, list[Buffer]]  # for a buffer that a pass writes, those that it may overwrite
-
-LARGE_COPY = 1 << 16  # values, above which a kernel beats NumPy at changing the layout, planning included
+_largest = deferred(lambda *sizes: max(sizes))
 
 
-class Arena:
-    """Memory for values that live within one run. Programs that never run at once share it."""
+class Memory:
+    """What the programs of one net share: the arena for values that live within one run."""
 
     def __init__(self) -> None:
-        self.memory = aligned_zeros(0)
-        self.generation = 0
+        self.arena = Buffer(0, np.uint8)
+        self.moves = 0  # how often a buffer has got other memory, after which programs must look up their addresses
 
-    def reserve(self, floats: int) -> None:
-        if floats > self.memory.size:
-            self.memory = aligned_zeros(floats + floats // 4)  # untouched pages are free, and spare the next regrowth
-            self.generation += 1
-
-
-class _Words:
-    """The calls' arguments as one table of 64-bit words, with the addresses to fill in later."""
-
-    def __init__(self) -> None:
-        self.values: list[int] = []
-        self.tensors: list[tuple[int, Buffer]] = []
-        self.inner: list[int] = []  # words that point into this table
-        self.tables: list[Array] = []
-
-    def add(self, fields: Sequence[Any]) -> int:
-        start, nested = len(self.values), self._flatten(fields)
-        for position, inner in nested:
-            self.values[position] = 8 * self.add(inner)
-            self.inner.append(position)
-        return start
-
-    def _flatten(self, fields: Sequence[Any]) -> list[tuple[int, list[Any]]]:
-        values, nested = self.values, []
-        for field in fields:
-            if isinstance(field, int):
-                values.append(field)
-            elif isinstance(field, Tensor):
-                self.tensors.append((len(values), field.buffer))
-                values.append(4 * field.offset)
-            elif isinstance(field, tuple):
-                nested += self._flatten(field)
-            elif isinstance(field, list):
-                nested.append((len(values), field))
-                values.append(0)
-            elif isinstance(field, float):
-                values.append(struct.unpack("<I", np.float32(field).tobytes())[0])
-            else:
-                self.tables.append(field)
-                values.append(field.ctypes.data)
-        return nested
+    def reserve(self, buffer: Buffer, size: int) -> None:
+        if buffer.memory is None:
+            buffer.memory = aligned_zeros(size, buffer.dtype)
+        elif buffer.memory.size < size:  # untouched pages are free, and spare the next regrowth
+            buffer.memory = aligned_zeros(size + size // 4, buffer.dtype)
+            self.moves += 1
 
 
-def _homes(
-    used: list[list[Buffer]], results: set[Buffer], successors: Successors, last_use: dict[Buffer, int]
-) -> dict[Buffer, Buffer]:
-    """Temporaries that can live in the result that they turn into, which saves the last pass a stream of memory."""
-    homes: dict[Buffer, Buffer] = {}
-    waiting = {buffer for buffer in results if not buffer.external}
-    for index, buffers in enumerate(used):
-        for result in buffers:
-            if result in waiting:
-                waiting.remove(result)
-                dying = [b for b in successors.get(result, ()) if last_use.get(b) == index and b not in homes]
-                homes.update(dict.fromkeys(dying[:1], result))
-    return homes
+class _Batch(NamedTuple):
+    """Kernel calls that run in one native call."""
+
+    position: int  # of their `Job` among the arguments
+    threads: int
 
 
 class Program:
     """Runs the operations that lead to the `keep` buffers. Those, and what it reads from before, have own memory."""
 
-    def __init__(self, ops: Sequence[Op], keep: Collection[Buffer], arena: Arena, place: Callable[[int], str]) -> None:
-        self.arena, self.threads, self.place = arena, target.threads, place
-        self.groups = [group for group in fuse(ops, keep) if group.shape is None or 0 not in group.shape]
+    def __init__(
+        self, ops: Sequence[Operation], keep: Collection[Buffer], tape: Tape, memory: Memory, places: Sequence[str]
+    ) -> None:
+        self.refreshers: list[Callable[[], None]] = []
+        self._memory, self._places, self._threads = memory, places, cores.threads
+        self._checks = [op for op in ops if isinstance(op, Check)]
+        keep = {*keep, *(tensor.buffer for check in self._checks for tensor in check.reads)}
+        self.groups = fuse([op for op in ops if not isinstance(op, Check)], keep)
         self.inputs: set[Buffer] = set()
-        self._words = _Words()
-        self._work: list[list[tuple[Call, int]] | Host] = []
-        self._offsets: dict[Buffer, int] = {}
-
         made: set[Buffer] = set()
-        used: list[list[Buffer]] = []
-        successors: Successors = {}
+        for op in (op for group in self.groups for op in group.ops):
+            self.inputs.update(tensor.buffer for tensor in op.reads if tensor.buffer not in made)
+            made.update(tensor.buffer for tensor in op.writes)
+
+        self._arguments = arguments = Arguments()
+        overwritable: dict[Buffer, list[Buffer]] = {}
+        self._steps: list[list[Step]] = []  # of each group
+        self._used: list[list[Buffer]] = []
+        scratch_sizes = [0]
         for group in self.groups:
-            for op in group.ops:
-                self.inputs.update(tensor.buffer for tensor in op.reads if tensor.buffer not in made)
-                made.update(tensor.buffer for tensor in op.writes)
-            used.append(self._lower(group, successors))
-        self.inputs.discard(NOWHERE)
-        lasting = self.inputs | {buffer for buffer in made if buffer.external or buffer in keep}
-        temporaries = [
-            [b for b in buffers if b not in lasting and b is not NOWHERE and not b.external] for buffers in used
-        ]
-        last_use = {buffer: index for index, buffers in enumerate(temporaries) for buffer in buffers}
-        self._homes = _homes(used, lasting - self.inputs, successors, last_use)
-        temporaries = [[buffer for buffer in buffers if buffer not in self._homes] for buffers in temporaries]
-        self._scratch_start = self._place_temporaries(temporaries, successors, last_use)
-        calls = [call for work in self._work if isinstance(work, list) for call, _ in work]
-        self._scratch_size = target.staggered(max((call.scratch for call in calls), default=0) + SLACK)
-        self._arena_size = self._scratch_start + self.threads * self._scratch_size
-        self.own_floats = sum(buffer.size for buffer in lasting if not (buffer.external or buffer.refresh))
-        self._check_memory(lasting, used)
-        for buffer in lasting:
-            buffer.own_memory()
-        self.refreshers = [buffer.refresh for buffer in self.inputs if buffer.refresh]
-        self._generation = -1
-        self._runs: list[Callable[[], None]] = []
-        self._table = np.zeros(len(self._words.values), np.int64)
+            calls, first = _calls(group, overwritable), len(arguments.buffers)
+            self._steps.append(self._add_steps(calls))
+            host = group.head.reads + group.head.writes if isinstance(group.head, Host) else []
+            self._used.append([buffer for _, buffer in arguments.buffers[first:]] + [x.buffer for x in host])
+            scratch_sizes += [call.scratch for call in calls]
+        scratch_size = target.staggered(_largest(*scratch_sizes) + SLACK)
+        scratch, tables = Tensor.empty([self._threads * scratch_size]), list(arguments.tables.values())
+        self._work: list[_Batch | Host] = []
+        for is_host, members in groupby(zip(self.groups, self._steps), lambda each: isinstance(each[0].head, Host)):
+            groups, steps = zip(*members)
+            batch = [step for own in steps for step in own]
+            self._work += [group.head for group in groups] if is_host else [self._batch(batch, scratch, scratch_size)]
+        self._setup = [self._batch(self._add_steps([call for _, call in tables]), 0, 0)] if tables else []
 
-    def _lower(self, group: Group, successors: Successors) -> list[Buffer]:
-        """Prepare the group's calls, and return the buffers that they touch."""
-        head = group.head
-        if isinstance(head, Host):
-            self._work.append(head)
-            return [tensor.buffer for tensor in head.reads + head.writes]
-        fused = FusedPointwise(group)
-        calls = list(head.lower(fused) if head else fused.sweeps())
-        first = len(self._words.tensors)
-        self._work.append([(call, self._words.add(call.arguments)) for call in fused.before + calls + fused.after])
-        loads, stores = fused.operands[: fused.loads], fused.operands[fused.loads :]
-        others = [tensor.buffer for tensor in loads + (head.reads if head else [])]
-        for store in stores:  # an element may overwrite the one that it was computed from
-            successors[store.buffer] = [
-                load.buffer
-                for load in loads
-                if load.identity[1:] == store.identity[1:]
-                and load.buffer.size == store.buffer.size == store.size
-                and others.count(load.buffer) == 1
-            ]
-        return [buffer for _, buffer in self._words.tensors[first:]]
+        lasting = {*self.inputs, *keep, *(table.buffer for table, _ in tables), POSITIONS}
+        lasting.update(buffer for buffers in self._used for buffer in buffers if buffer.external)
+        self._homes, self._offsets, self._scratch_start = place(self._used, lasting, overwritable)
+        self._offsets[scratch.buffer] = self._scratch_start
+        self.arena_bytes = self._scratch_start + 4 * scratch.size
+        own = [buffer for buffer in lasting if not buffer.external and buffer is not POSITIONS]
+        self._own = [(buffer, tape.slot(buffer.size)) for buffer in own] + [(memory.arena, tape.slot(self.arena_bytes))]
+        self._external_bytes = sum(buffer.size * buffer.dtype.itemsize for buffer in lasting if buffer.external)
+        arguments.close(tape, self._offsets)
+        self._control = control_block(self._threads)
+        self._binding: Binding | None = None
+        self._moves, self._linked_moves = -1, -1  # the memory's count when the runs, and the addresses, were made
 
-    def _place_temporaries(self, used: list[list[Buffer]], successors: Successors, last_use: dict[Buffer, int]) -> int:
-        """First fit from the bottom, which tends to reuse what is still in cache. Returns the floats needed."""
-        occupied: list[tuple[int, int]] = []
-        holding: dict[Buffer, tuple[int, int]] = {}
-        top = 0
-        for index, buffers in enumerate(used):
-            for buffer in buffers:
-                if buffer in self._offsets:
-                    continue
-                dying = [b for b in successors.get(buffer, ()) if b in holding and last_use[b] == index]
-                if dying:
-                    holding[buffer] = holding.pop(dying[0])
-                else:
-                    start, size = 0, target.staggered(buffer.size + SLACK)
-                    for taken_start, taken_end in occupied:
-                        if taken_start - start >= size:
-                            break
-                        start = taken_end
-                    holding[buffer] = (start, start + size)
-                    bisect.insort(occupied, holding[buffer])
-                    top = max(top, start + size)
-                self._offsets[buffer] = holding[buffer][0]
-            for buffer in buffers:
-                if last_use[buffer] == index and buffer in holding:
-                    occupied.remove(holding.pop(buffer))
-        return top
+    def _add_steps(self, calls: Sequence[Call]) -> list[Step]:
+        return [Step(call.function, slice(self._arguments.add(call.arguments), None), call.tasks) for call in calls]
 
-    def _check_memory(self, lasting: set[Buffer], used: list[list[Buffer]]) -> None:
-        def largest() -> str:
-            sizes = [max((buffer.size for buffer in buffers), default=0) for buffers in used]
-            return self.place(self.groups[sizes.index(max(sizes))].ops[0].owner)
+    def _batch(self, steps: list[Step], scratch: Tensor | int, scratch_size: int) -> _Batch:
+        threads = _threads_for(self._threads, *(step.tasks for step in steps))
+        return _Batch(self._arguments.add(Job(steps, len(steps), threads, scratch, scratch_size)), threads)
 
-        require_memory(4 * (self._arena_size + sum(buffer.size for buffer in lasting)), largest)
+    @property
+    def held_bytes(self) -> int:
+        return sum(buffer.memory.nbytes for buffer, _ in self._own[:-1] if buffer.memory is not None)
+
+    def resize(self, binding: Binding) -> None:
+        if binding is self._binding:
+            return
+        sizes = [(buffer, binding.values[slot]) for buffer, slot in self._own]
+        if any(buffer.memory is None or buffer.memory.size < size for buffer, size in sizes):
+            needed = self._external_bytes + sum(size * buffer.dtype.itemsize for buffer, size in sizes)
+            require_memory(needed, self._largest_place)
+            for buffer, size in sizes:
+                self._memory.reserve(buffer, size)
+        self._binding, self._moves = binding, -1
+
+    def _largest_place(self) -> str:
+        sizes = [max((present(buffer.size) for buffer in buffers), default=0) for buffers in self._used]
+        return self._places[self.groups[sizes.index(max(sizes))].owners[0]] if sizes else "its inputs"
+
+    def _memory_of(self, buffer: Buffer) -> Array:
+        home = self._memory.arena if buffer in self._offsets else self._homes.get(buffer, buffer)
+        assert home.memory is not None
+        return home.memory
 
     def _link(self) -> None:
-        self.arena.reserve(self._arena_size)
-        base, offsets, words = self.arena.memory.ctypes.data, self._offsets, self._words
-        self._table[:] = words.values
-        self._table[words.inner] += self._table.ctypes.data
-        addresses = [base + 4 * offsets[b] if b in offsets else self._homes.get(b, b).address for _, b in words.tensors]
-        self._table[[position for position, _ in words.tensors]] += np.array(addresses, np.int64)
-        self._runs, self._generation = self._runnables(self._work), self.arena.generation
+        assert self._binding is not None
+        if self._linked_moves != self._memory.moves:
+            self._arguments.link(lambda buffer: 0 if buffer is POSITIONS else self._memory_of(buffer).ctypes.data)
+        self._arguments.resize(self._binding)
+        for batch in self._setup:
+            self._runnable(batch)()
+        self._runs = [self._runnable(work) for work in self._work]
+        self._runs += [partial(_check, check.explain, *map(self._array, check.reads)) for check in self._checks]
+        self._moves = self._linked_moves = self._memory.moves
 
-    def _runnables(self, works: Sequence[list[tuple[Call, int]] | Host]) -> list[Callable[[], None]]:
-        runs: list[Callable[[], None]] = []
-        steps: list[Step] = []
-        table = self._table.ctypes.data
-        for work in [*works, None]:
-            if isinstance(work, list):
-                steps += [Step(call.function, table + 8 * start, call.tasks) for call, start in work if call.tasks]
-                continue
-            if steps:
-                runner = Runner(steps, self.threads)
-                runner.use_scratch(self.arena.memory.ctypes.data + 4 * self._scratch_start, self._scratch_size)
-                runs.append(runner)
-                steps = []
-            if work:
-                runs.append(partial(work.function, *map(self._array, work.reads + work.writes)))
-        return runs
+    def _runnable(self, work: _Batch | Host) -> Callable[[], None]:
+        assert self._binding is not None
+        if isinstance(work, Host):
+            return partial(work.function, *map(self._array, work.reads + work.writes))
+        return partial(run_job, self._arguments.address + 8 * work.position, self._binding(work.threads), self._control)
 
     def _array(self, tensor: Tensor) -> Array:
-        offset = self._offsets.get(tensor.buffer)
-        home = self._homes.get(tensor.buffer, tensor.buffer)
-        return tensor.array_in(home.own_memory() if offset is None else self.arena.memory[offset:])
+        assert self._binding is not None
+        offset = self._binding(self._offsets.get(tensor.buffer, 0))
+        return tensor.at(self._binding).array(self._memory_of(tensor.buffer)[offset:])
 
     def refresh(self) -> None:
-        """Bring the packed and folded parameters that this program reads up to date."""
         for refresher in self.refreshers:
             refresher()
 
     def run(self) -> None:
-        if self._generation != self.arena.generation:
+        if self._moves != self._memory.moves:
             self._link()
         for run in self._runs:
             run()
 
     def run_timed(self) -> list[tuple[list[int], float]]:
-        """Run group by group. Returns each group's owners and seconds."""
         self._link()
-        times = []
-        for group, runs in zip(self.groups, [self._runnables([work]) for work in self._work]):
+        times, batches = [], (work for work in self._work if isinstance(work, _Batch))
+        job = None  # a copy of the present batch's, which is narrowed to one group's steps at a time
+        for group, steps in zip(self.groups, self._steps):
+            if isinstance(group.head, Host):
+                job, run = None, self._runnable(group.head)
+            else:
+                if job is None:
+                    job = self._arguments.words[next(batches).position :][: len(Job._fields)].copy()
+                    job[1] = 0
+                job[:2] = job[0] + 8 * len(Step._fields) * job[1], len(steps)
+                run = partial(run_job, job.ctypes.data, int(job[2]), self._control)
             start = time.perf_counter()
-            for run in runs:
-                run()
-            times.append((list(dict.fromkeys(op.owner for op in group.ops)), time.perf_counter() - start))
+            run()
+            times.append((group.owners, time.perf_counter() - start))
+        for check in self._runs[len(self._work) :]:
+            check()
         return times
 
-
-def _rearranges(tensor: Tensor) -> bool:
-    return tensor.size > LARGE_COPY and tensor.stride_over(range(tensor.ndim)) != 1
-
-
-def _copy(destination: Tensor, source: Tensor) -> None:
-    Program([Statement("store", destination, source, source.shape, [source])], {destination.buffer}, Arena(), str).run()
+    def describe(self) -> list[tuple[list[int], str]]:
+        return [
+            (group.owners, ", ".join(f"{kernel_name(s.function)} x {s.tasks}" for s in steps) or "Python")
+            for group, steps in zip(self.groups, self._steps)
+        ]
 
 
-def copy_in(tensor: Tensor, array: Array) -> None:
-    """Give a tensor the values of a blob's array."""
-    if _rearranges(tensor):
-        _copy(tensor, Tensor.over(array, tensor.shape))
-    else:
-        tensor.array()[...] = array
+def _calls(group: Group, overwritable: dict[Buffer, list[Buffer]]) -> list[Call]:
+    """The group's kernel calls. Notes what each of its results may overwrite."""
+    if isinstance(group.head, Host):
+        return []
+    fused = FusedPointwise(group)
+    calls = list(group.head.lower(fused) if group.head else fused.sweeps())
+    overwritable.update(fused.overwritable())
+    return fused.before + calls + fused.after
 
 
-def copy_out(tensor: Tensor, array: Array) -> None:
-    """Give a blob's array the values of a tensor."""
-    if _rearranges(tensor):
-        _copy(Tensor.over(array, tensor.shape), tensor)
-    else:
-        array[...] = tensor.array()
+@deferred
+def _threads_for(threads: int, *tasks: int) -> int:
+    return threads if max(tasks) > 1 else 1
+
+
+def _check(explain: Callable[..., object], faults: Array, *inputs: Array) -> None:
+    if faults.item():
+        explain(*inputs)

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import (
     I32,
@@ -35,7 +34,8 @@ from caffelite.backends.cpu.compiler.dsl import (
     while_,
 )
 from caffelite.backends.cpu.compiler.jit import kernel
-from caffelite.blob import aligned_zeros
+from caffelite.backends.cpu.target import TARGET
+from caffelite.blob import Array, aligned_zeros
 
 # Words of the control block. Each counter has two cache lines, since lines are fetched in pairs.
 SPACING = 16
@@ -71,7 +71,7 @@ def _spin_while(condition: Any, give_way: Value, patience: int | None = None) ->
     spins = Variable(0)
     with while_(lambda: condition() & (spins.value < patience) if patience else condition()):
         spins.value += 1
-        if target.IS_X86:
+        if TARGET.is_x86:
             dsl.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
         with when((spins.value % PAUSES_PER_YIELD).equals(0)):
             dsl.call(give_way, 0)
@@ -79,7 +79,7 @@ def _spin_while(condition: Any, give_way: Value, patience: int | None = None) ->
 
 @contextmanager
 def _denormals_flushed() -> Iterator[None]:
-    if not target.IS_X86:  # Arm cores handle them at full speed
+    if not TARGET.is_x86:  # Arm cores handle them at full speed
         yield
         return
     modes = dsl.local_array(2, I32)
@@ -170,11 +170,16 @@ def _entry_points() -> tuple[Any, Any, int | None]:
     return native(lead.address()), native(follow.address()), ctypes.cast(give_way, ctypes.c_void_p).value
 
 
+def control_block(threads: int) -> tuple[Array, int]:
+    """The words through which threads share a job, and their address."""
+    words = aligned_zeros(CLAIMS + threads * SPACING, np.int64)
+    return words, words.ctypes.data
+
+
 class _Workers:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.memory = aligned_zeros(2 * (CLAIMS + size * SPACING)).view(np.int64)
-        self.control = self.memory.ctypes.data
+        self.memory, self.control = control_block(size)
         self.busy = threading.Event()
         for number in range(1, size):
             threading.Thread(target=self._serve, args=[number], name=f"caffelite-{number}", daemon=True).start()
@@ -190,41 +195,25 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self.lock, self.team = threading.Lock(), _Workers(1)
+        self.lock, self.workers = threading.Lock(), _Workers(1)
 
-    def run(self, job: int, threads: int, private_control: int) -> None:
+    def run(self, job: int, threads: int, private_control: tuple[Array, int]) -> None:
+        """Run the `Job` at this address. `private_control` serves if the caller has to work alone."""
         lead_job, _, give_way = _entry_points()
         if threads == 1 or self.lock.locked():
-            lead_job(private_control, job, give_way)
+            lead_job(private_control[1], job, give_way)
             return
         with self.lock:
-            if self.team.size < threads:
-                self.team = _Workers(threads)
+            if self.workers.size < threads:
+                self.workers = _Workers(threads)
             try:
-                self.team.busy.set()
-                lead_job(self.team.control, job, give_way)
+                self.workers.busy.set()
+                lead_job(self.workers.control, job, give_way)
             finally:
-                self.team.busy.clear()
+                self.workers.busy.clear()
 
 
 _pool = _Pool()
+run_job = _pool.run
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
-
-
-class Runner:
-    """A prepared list of steps, each a row of `Step`'s fields."""
-
-    def __init__(self, steps: list[Step], threads: int) -> None:
-        self.steps = np.array(steps, np.int64)
-        self.threads = threads if any(step.tasks > 1 for step in steps) else 1
-        self.job = np.array(Job(self.steps.ctypes.data, len(steps), self.threads, 0, 0), np.int64)
-        self.job_address = self.job.ctypes.data
-        self.private = aligned_zeros(2 * (CLAIMS + self.threads * SPACING))
-        self.private_address = self.private.ctypes.data
-
-    def use_scratch(self, address: int, floats_per_thread: int) -> None:
-        self.job[-2:] = address, floats_per_thread
-
-    def __call__(self) -> None:
-        _pool.run(self.job_address, self.threads, self.private_address)

@@ -11,7 +11,7 @@ from caffelite.net import Net
 from caffelite.solvers.resume import LayerStates
 from caffelite.solvers.scores import Tally
 from caffelite.solvers.signals import Requests
-from caffelite.solvers.update import UpdatePath, Updater
+from caffelite.solvers.update import NewPath, UpdatePath
 from caffelite.support.launch import launch
 
 Value = TypeVar("Value")
@@ -37,8 +37,9 @@ class ProcessGroup:
     def divide(self, net: Net, test_nets: list[Net]) -> None:
         """Give this rank's layers their share of the records."""
 
-    def route(self, updater: Updater, may_fuse: bool) -> UpdatePath:
-        return UpdatePath(updater, may_fuse, {})
+    @property
+    def new_path(self) -> NewPath:
+        return UpdatePath
 
     def agree(self, wish: bool = True) -> bool:
         """Whether all ranks have this wish. They also learn of each other's signals."""

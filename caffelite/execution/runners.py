@@ -1,4 +1,4 @@
-"""The two kinds of step in a pass: one eager layer, or a run of planned layers."""
+"""What a pass goes through in turn: a runner for each eager layer, and one for the planned layers between them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import copy
 import itertools
 import time
 
-from caffelite.backends.cpu import Parameters
 from caffelite.blob import Blob, BlobVec, SyncedArray
 from caffelite.errors import CaffeError, place_error
 from caffelite.execution.context import Context, Timing
-from caffelite.execution.segment import Segment
+from caffelite.execution.range_runner import RangeRunner
 from caffelite.execution.trace import GradientUse
 from caffelite.graph.wiring import LayerInstance
 from caffelite.layers.base import EagerLayer
@@ -18,7 +17,7 @@ from caffelite.layers.base import EagerLayer
 MOST_PARTS = 8
 
 
-class EagerStage:
+class EagerRunner:
     def __init__(self, context: Context, instance: LayerInstance) -> None:
         assert isinstance(instance.layer, EagerLayer)
         self.context, self.instance, self.layer = context, instance, instance.layer
@@ -41,7 +40,7 @@ class EagerStage:
             self._tops = BlobVec(_with_own_values(top) if top in self._overwritten else top for top in instance.tops)
         self._note("forward", began)
 
-    def backward(self, start: int, end: int, sink: GradientUse) -> None:
+    def backward(self, start: int, end: int, use: GradientUse) -> None:
         instance, began = self.instance, time.perf_counter()
         if instance.needs_backward:
             bottoms = BlobVec(self._tops[instance.tops.index(b)] if b in instance.tops else b for b in instance.bottoms)
@@ -64,50 +63,43 @@ def _with_own_values(blob: Blob) -> Blob:
     return twin
 
 
-class PlannedStage:
-    """A forward pass over part of it is a segment of its own. Backward goes through those that ran each layer last."""
+class PlannedRunner:
+    """A forward pass over part of it has a runner of its own. Backward goes through those that ran each layer last."""
 
     def __init__(self, context: Context, start: int, end: int) -> None:
         self.context, self.start, self.end = context, start, end
-        self._parameters = Parameters(keep_derived=not context.trains)
-        self._whole = self._latest = Segment(context, start, end, self._parameters)
+        self._whole = self._latest = RangeRunner(context, start, end)
         self._ran_last = [self._whole] * (end - start)
-        self._parts: dict[tuple[int, int], Segment] = {}
+        self._parts: dict[tuple[int, int], RangeRunner] = {}
 
     def forward(self, start: int, end: int) -> None:
-        segment = self._whole if start == self.start and end == self.end else self._part(start, end)
-        if segment is not self._latest:
+        runner = self._whole if start == self.start and end == self.end else self._part(start, end)
+        if runner is not self._latest:
             layers = slice(start - self.start, end - self.start)
-            for other in set(self._ran_last[layers]) - {segment}:
-                if other.hooks:  # its dropout masks are about to be drawn anew
-                    other.settle()
-            self._ran_last[layers], self._latest = [segment] * (end - start), segment
-        segment.forward()
+            for other in set(self._ran_last[layers]) - {runner}:
+                if other.hooks and self.context.observable:  # its dropout masks are about to be drawn anew
+                    other.last.settle()
+            self._ran_last[layers], self._latest = [runner] * (end - start), runner
+        runner.forward()
 
-    def _part(self, start: int, end: int) -> Segment:
-        segment = self._ran_last[start - self.start]
-        if (segment.start, segment.end) != (start, end):
+    def _part(self, start: int, end: int) -> RangeRunner:
+        runner = self._ran_last[start - self.start]
+        if (runner.start, runner.end) != (start, end):
             known = self._parts.pop((start, end), None)
-            segment = known or Segment(self.context, start, end, self._parameters)
-            self._parts[start, end] = segment
+            runner = self._parts[start, end] = known or RangeRunner(self.context, start, end)
             if len(self._parts) > MOST_PARTS:
                 del self._parts[next(iter(self._parts))]
-        return segment
+        return runner
 
-    def backward(self, start: int, end: int, sink: GradientUse) -> None:
+    def backward(self, start: int, end: int, use: GradientUse) -> None:
         if self._latest is self._whole:
-            self._whole.backward(start, end, sink)
+            self._whole.backward(start, end, use)
             return
-        for segment, layers in itertools.groupby(reversed(self._ran_last[start - self.start : end - self.start])):
+        for runner, layers in itertools.groupby(reversed(self._ran_last[start - self.start : end - self.start])):
             first = end - len(list(layers))
-            segment.backward(first, end, sink)
+            runner.backward(first, end, use)
             end = first
 
     @property
-    def segments(self) -> set[Segment]:
-        return {self._whole, *self._ran_last, *self._parts.values()}
-
-    def forget_plans(self) -> None:
-        self._parameters = Parameters(self._parameters.keep_derived)
-        for segment in self.segments:
-            segment.use(self._parameters)
+    def ran_last(self) -> list[RangeRunner]:
+        return list(dict.fromkeys(self._ran_last))

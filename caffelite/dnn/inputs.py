@@ -1,0 +1,46 @@
+"""The inputs of a net that several threads use. Each thread's `forward` sees what that thread set."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+
+from caffelite.blob import Array, Blob, Shape, checked_shape
+from caffelite.layers.base import overwrite
+
+
+class Inputs:
+    """A blob holds what was set last. Another thread's values are put aside only when that would overwrite them.
+
+    A thread that has set nothing sees the latest values. Callers hold the net's lock.
+    """
+
+    def __init__(self) -> None:
+        self.blobs: dict[str, Blob] = {}  # those that have been set
+        self._net_blobs: Mapping[str, Blob] = {}
+        self._put_aside = threading.local()  # each thread has arrays in it, by the input's name
+        self._holders: dict[str, dict[str, Array]] = {}  # for each blob, that dict of the thread whose values it has
+
+    def attach(self, net_blobs: Mapping[str, Blob]) -> None:
+        """Move into the net, once it has been built."""
+        self._net_blobs = net_blobs
+        for name, early in self.blobs.items():
+            overwrite(net_blobs[name], early.data)
+            self.blobs[name] = net_blobs[name]
+
+    def claim(self, name: str, shape: Shape) -> Array:
+        """The array for this thread to fill."""
+        own, blob = vars(self._put_aside), self.blobs.get(name) or self._net_blobs.get(name) or Blob()
+        if shape != blob.shape:
+            checked_shape(shape)
+        if (holder := self._holders.get(name, own)) is not own:
+            holder[name] = blob.values.read(blob.shape).copy()
+        own.pop(name, None)
+        self.blobs[name], self._holders[name] = blob, own
+        blob.resize(shape)
+        return blob.values.overwrite(shape)
+
+    def bring_back(self) -> None:
+        """Give the blobs this thread's values."""
+        for name, values in list(vars(self._put_aside).items()):
+            self.claim(name, values.shape)[...] = values

@@ -1,0 +1,212 @@
+"""Runs a range of planned layers as one program, and keeps the blobs that users see in step with it.
+
+A pass keeps as little as it can. Once something that it dropped has been asked for, later passes keep more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from caffelite.blob import Blob, Shape, SyncedArray, now
+from caffelite.errors import CaffeError, require
+from caffelite.execution.context import Context, Timing
+from caffelite.execution.last_pass import Fetch, LastPass
+from caffelite.execution.passes import BackwardPass, Pass, Passes
+from caffelite.execution.plan_cache import PlanCache
+from caffelite.execution.trace import GradientUse
+from caffelite.ir import Buffer, Tensor
+from caffelite.ir.backend import Backend
+from caffelite.ir.sizes import Binding
+from caffelite.layers.planned import PlannedLayer
+
+
+class RangeRunner:
+    """Forward always runs all of its layers, from `start` up to `end`. Backward may run any part of them."""
+
+    def __init__(self, context: Context, start: int, end: int) -> None:
+        self._context, self.start, self.end = context, start, end
+        instances = [each for each in context.instances[start:end] if isinstance(each.layer, PlannedLayer)]
+        layers = [each.layer for each in instances if isinstance(each.layer, PlannedLayer)]
+        self.hooks = [x.before_forward for x in layers if type(x).before_forward is not PlannedLayer.before_forward]
+        self._keeps_saved = context.trains or not all(layer.repeatable for layer in layers)
+        self._keeps_named = context.observable and self._keeps_saved
+        is_read_first: dict[Blob, bool] = {}
+        for instance in instances:
+            for blob in (*instance.bottoms, *instance.tops):
+                is_read_first.setdefault(blob, blob in instance.bottoms)
+        self._inputs = [blob for blob, is_read in is_read_first.items() if is_read]
+        self._weighted = [instance for instance in instances if instance.layer.blobs]
+        self._blob_lists = [instance.layer.blobs for instance in self._weighted]
+        self._weights: list[SyncedArray] = []
+        self._weight_versions: list[int] | None = None
+        self._weights_time = 0  # when they last changed
+        self.last = LastPass(context.turns, context.observable, self._keep_more)
+        self._backend: Backend | None = None  # that the plans are for
+        self._passes: Passes | None = None  # of the last forward pass
+        self._results: list[tuple[Blob, Shape, Fetch | None]] = []
+        self._is_materialised = False
+        self.ran: dict[str, Pass] = {}  # the last in each direction
+
+    def forward(self) -> None:
+        self._follow_weights()
+        passes, binding = self._cache.find()
+        work = passes.forward(self._keeps_named, self._keeps_saved)
+        if passes is self._passes and binding is self.last.binding:
+            work.program.resize(binding)
+        else:
+            self._change_size(passes, binding, work)
+        for blob, tensor in passes.trace.forward.sources.items():
+            self._import(blob.values, tensor, passes, binding)
+        self._passes, self._is_materialised = passes, False
+        self.last.note(passes.programs, binding, work.keep, self._weights)
+        try:
+            for hook in self.hooks:
+                hook()
+            self._run(work, "forward")
+        finally:  # also after a failed check, the blobs must not point to tensors of another size
+            self.last.stamp()  # for a blob that someone holds a view of, and that is therefore derived at once
+            for blob, shape, fetch in self._results:
+                if blob.shape != shape or (fetch and blob.values.provider is not fetch):  # else nobody has looked
+                    blob.resize(shape)
+                    if fetch:
+                        blob.values.defer(fetch, shape)
+            self.last.stamp()
+        if not self._keeps_named and not self._context.trains:
+            self.last.watch_weights()
+
+    def _change_size(self, passes: Passes, binding: Binding, work: Pass) -> None:
+        for blob in self._inputs:  # where a layer works in place, their values may lie in the tensors of the old size
+            blob.values.read(blob.shape)
+        work.program.resize(binding)
+        passes.imported.clear()
+        self._results = [
+            (blob, shape, fetch) for (blob, fetch), shape in zip(passes.results, passes.result_shapes(binding))
+        ]
+
+    def backward(self, start: int, end: int, use: GradientUse) -> None:
+        context = self._context
+        if not self._keeps_saved and context.observable:
+            self.last.settle()
+        self._follow_weights()
+        passes = self._passes or self._without_forward()
+        binding = self.last.binding
+        require(passes.tape.bind(binding), "the last forward pass failed; run forward() first")
+        if not self._keeps_saved:
+            self._keeps_saved = True
+            self.last.extend(passes.wanted(False, True), "what backward() needs")
+        edits = dict(self._edits(passes)) if context.observable else {}
+        if edits and not passes.trace.recomputation.involved.isdisjoint(tensor.buffer for tensor in edits):
+            self._materialise(passes)
+        work = passes.backward(start, end, use, recomputes=not self._is_materialised)
+        work.program.resize(binding)
+        self._import_edits(passes, {x: array for x, array in edits.items() if x.buffer in work.program.inputs})
+        for blob, tensor in work.sources:
+            if blob.shape != (shape := tuple(map(binding, tensor.shape))) and context.last_writer[blob] < end:
+                raise CaffeError(f"a blob was reshaped from {shape} to {blob.shape}; run forward() first")
+            self._import(blob.gradient, tensor, passes, binding)
+        for blobs, slot in work.parameter_diffs:
+            blobs[slot].gradient.touch()
+            context.buffers.sync(blobs[slot].gradient, blobs[slot].shape)
+        self._run(work, "backward")
+        self._publish_diffs(work, binding)
+
+    def _without_forward(self) -> Passes:
+        """As in Caffe, a backward pass may come first, and then reads what the blobs hold."""
+        require(not self.last.time, "the parameters were tied in a new way; run forward() first")
+        passes, binding = self._cache.find()
+        work = passes.forward(self._keeps_named, saved=True)
+        self._change_size(passes, binding, work)
+        self.last.note(passes.programs, binding, work.keep, self._weights)
+        self._passes, self._keeps_saved = passes, True
+        return passes
+
+    def _publish_diffs(self, work: BackwardPass, binding: Binding) -> None:
+        is_resized, work.outcome.binding = getattr(work.outcome, "binding", None) is not binding, binding
+        for blob, fetch in work.results:
+            if is_resized or blob.gradient.provider is not fetch:
+                blob.gradient.defer(fetch, tuple(map(binding, fetch.tensor.shape)))
+
+    def _keep_more(self) -> frozenset[Buffer]:
+        """From now on keep every blob, and in an observable net what backward needs. Returns those buffers."""
+        self._keeps_named, self._keeps_saved = True, self._keeps_saved or self._context.observable
+        if self._passes is None or not self._passes.tape.bind(self.last.binding):
+            return self.last.kept
+        return self._passes.wanted(True, self._keeps_saved)
+
+    def _follow_weights(self) -> None:
+        buffers = self._context.buffers
+        versions = [blob.values.poll() for blobs in self._blob_lists for blob in blobs]
+        if versions == self._weight_versions and self._backend is buffers.backend:
+            return
+        weights = [blob.values for blobs in self._blob_lists for blob in blobs]
+        if weights != self._weights:
+            buffers.follow_replacements()
+            self._weights = weights
+        if self._backend is not buffers.backend:
+            self._backend, self._passes = buffers.backend, None
+            self._cache = PlanCache(self._context, self.start, self.end, self._inputs, self.last)
+        for instance in self._weighted:
+            for blob, shape in zip(instance.layer.blobs, instance.shapes):
+                if blob.shape != shape:
+                    problem = f"a parameter was reshaped to {blob.shape}, but the layer needs {shape}"
+                    require(blob.count == math.prod(shape), f"{instance.place}: {problem}")
+                    blob.reshape(shape)
+                buffers.sync(blob.values, shape)
+                if blob.values.was_held and self._context.observable:  # a view can change it with no chance to settle
+                    self._keeps_named = self._keeps_saved = True
+        self._weight_versions, self._weights_time = versions, now()
+
+    def _edits(self, passes: Passes) -> Iterator[tuple[Tensor, SyncedArray]]:
+        """The blobs that may have changed since the forward pass. As in Caffe, backward reads what they hold."""
+        for blob, tensor in passes.trace.values.items():
+            if (
+                blob.values.poll() > self.last.time
+                and not tensor.buffer.external
+                and blob.shape == tuple(map(self.last.binding, tensor.shape))
+                and self._context.last_writer[blob] < self.end
+            ):
+                yield tensor, blob.values
+
+    def _materialise(self, passes: Passes) -> None:
+        """An edit must reach only the edited tensor, and not those that would be computed again from it."""
+        if not self._is_materialised:
+            passes.materialising.resize(self.last.binding)
+            passes.materialising.run()
+            self._is_materialised = True
+
+    def _import_edits(self, passes: Passes, edits: dict[Tensor, SyncedArray]) -> None:
+        if not edits:
+            return
+        buffers = {tensor.buffer for tensor in edits}
+        for blob, tensor in passes.trace.values.items():  # other blobs that lie in those buffers keep their own values
+            if tensor.buffer in buffers:
+                blob.values.read(blob.shape)
+        for tensor in passes.trace.forward.sources.values():
+            passes.imported.pop(tensor, None)
+        for tensor, array in sorted(edits.items(), key=lambda edit: edit[1].version):
+            self._copy_in(tensor, array, self.last.binding)
+
+    def _import(self, array: SyncedArray, tensor: Tensor, passes: Passes, binding: Binding) -> None:
+        """Copy a blob's values or diff to the tensor that a pass starts from, unless it has them."""
+        version, provider = array.poll(), array.provider
+        if version != passes.imported.get(tensor) and not (isinstance(provider, Fetch) and provider.tensor is tensor):
+            self._copy_in(tensor, array, binding)
+            passes.imported[tensor] = version
+
+    def _copy_in(self, tensor: Tensor, array: SyncedArray, binding: Binding) -> None:
+        tensor = tensor.at(binding)
+        self._context.buffers.backend.copy_in(tensor, array.read(tensor.shape))
+
+    def _run(self, work: Pass, direction: str) -> None:
+        if work.weights_time != self._weights_time:
+            work.program.refresh()
+            work.weights_time = self._weights_time
+        self.ran[direction], timings = work, self._context.timings
+        if timings is None:
+            work.program.run()
+        else:
+            timings += [Timing(direction, tuple(layers), seconds) for layers, seconds in work.program.run_timed()]
+
+    def blob_buffers(self) -> dict[Blob, Buffer]:
+        return {blob: tensor.buffer for blob, tensor in self._passes.trace.values.items()} if self._passes else {}

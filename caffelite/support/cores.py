@@ -1,0 +1,31 @@
+"""How many threads nets run on."""
+
+from __future__ import annotations
+
+import os
+
+from caffelite.errors import require
+from caffelite.support.host import usable_cores
+
+
+def whole_setting(name: str) -> int | None:
+    """One of our own environment variables, or None if it is not set."""
+    text = os.environ.get(name, "").strip()
+    require(not text or (text.isdecimal() and int(text) > 0), f'{name} is "{text}"; it must be a whole number above 0')
+    return int(text) if text else None
+
+
+def _default_threads() -> int:
+    """OMP_NUM_THREADS may be meant for another program, so a value that sets no cap is passed over."""
+    cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(CORES, int(cap) or CORES) if cap.isdecimal() else CORES
+
+
+CORES = usable_cores()
+threads = whole_setting("CAFFELITE_THREADS") or _default_threads()
+
+
+def set_threads(count: int) -> None:
+    """Use this many threads in the nets built from now on."""
+    global threads
+    threads = max(1, count)
