@@ -22,11 +22,23 @@ from caffelite.support.turns import Turns
 class Outcome:
     """The sizes at which a program ran last, and the back end that holds its tensors."""
 
-    backend: Backend
-    binding: Binding
+    def __init__(self) -> None:
+        self.binding = Binding(())
+        self._resolved: dict[Tensor, Tensor] = {}
+
+    def resize(self, backend: Backend, binding: Binding) -> None:
+        self._backend, self.binding, self._resolved = backend, binding, {}
+
+    def resolved(self, tensor: Tensor) -> Tensor:
+        """The tensor at these sizes."""
+        return self._resolved.get(tensor) or self._resolved.setdefault(tensor, tensor.at(self.binding))
+
+    def copy_in(self, tensor: Tensor, array: SyncedArray) -> None:
+        tensor = self.resolved(tensor)
+        self._backend.copy_in(tensor, array.read(tensor.shape))
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:
-        self.backend.copy_out(tensor.at(self.binding), array)
+        self._backend.copy_out(self.resolved(tensor), array)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,6 +75,7 @@ class LastPass(Outcome):
     """The last forward pass over a range of layers. It derives what it dropped by running again, on its own input."""
 
     def __init__(self, turns: Turns, observable: bool, keep_more: Callable[[], frozenset[Buffer]]) -> None:
+        super().__init__()
         self._observable = observable
         self._checksums: dict[SyncedArray, int] = {}  # of the weights that were handed out since the pass
         self._turns, self._keep_more = turns, WeakMethod(keep_more)  # type: ignore[arg-type]
@@ -72,17 +85,11 @@ class LastPass(Outcome):
         self._weights: Sequence[SyncedArray] = ()
         self._is_watching = False
 
-    def note(
-        self, programs: ForwardPrograms, binding: Binding, kept: frozenset[Buffer], weights: Sequence[SyncedArray]
-    ) -> None:
+    def note(self, programs: ForwardPrograms, kept: frozenset[Buffer], weights: Sequence[SyncedArray]) -> None:
         self._is_watching &= weights is self._weights
-        self._programs, self.backend, self.binding, self.kept, self._weights = (
-            programs,
-            programs.backend,
-            binding,
-            kept,
-            weights,
-        )
+        self._programs, self.kept, self._weights = programs, kept, weights
+        self._checksums.clear()
+        self.stamp()
 
     def watch_weights(self) -> None:
         """Have `before_change` called for each weight."""
@@ -107,7 +114,7 @@ class LastPass(Outcome):
     def settle(self) -> None:
         """Derive all that was dropped."""
         with self._turns.lock:
-            if self._programs is not None and self.time:
+            if self._programs is not None:
                 keep_more = self._keep_more()
                 self.extend(keep_more() if keep_more else self._programs.named, "this blob")
 
@@ -128,9 +135,8 @@ class LastPass(Outcome):
     def stamp(self) -> None:
         """Whatever gets a new version from now on has changed since the pass."""
         self.time = now()
-        self._checksums.clear()
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:
         if tensor.buffer not in self.kept:
             self.settle()
-        super().copy_out(tensor, array)
+        self._backend.copy_out(self.resolved(tensor), array)

@@ -44,22 +44,21 @@ class Passes:
         self.goes_backward = any(instance.needs_backward for instance in self._instances)
         self.imported: dict[Tensor, int] = {}  # the version of its blob that each source holds
         results = trace.forward.results
-        self.results = [(blob, None if blob.borrows else Fetch(last, x)) for blob, x in results.items()]
         named = frozenset(x.buffer for blob, x in results.items() if not blob.borrows)
         self.programs = ForwardPrograms(trace.forward.ops, named, self.tape, self._backend, context.places)
-        distinct = {key(x.shape): tuple(map(self.tape.slot, x.shape)) for x in results.values()}
-        numbers = {shape: number for number, shape in enumerate(distinct)}
-        self._shape_slots, self._shape_numbers = (
-            list(distinct.values()),
-            [numbers[key(x.shape)] for x in results.values()],
-        )
+        self._shape_slots = {key(x.shape): tuple(map(self.tape.slot, x.shape)) for x in results.values()}
+        numbers = {shape: number for number, shape in enumerate(self._shape_slots)}
+        numbered = [(blob, numbers[key(x.shape)], x) for blob, x in results.items()]  # many blobs have one shape
+        self._owners = [(blob, number, Fetch(last, x)) for blob, number, x in numbered if not blob.borrows]
+        self._borrowers = [(blob, number) for blob, number, _ in numbered if blob.borrows]
         self._forward: dict[tuple[bool, bool, int], Pass] = {}
         self._backward: WeakKeyDictionary[GradientUse, dict[tuple[int, int, bool], BackwardPass]] = WeakKeyDictionary()
 
-    def result_shapes(self, binding: Binding) -> list[Shape]:
-        value_at = binding.values.__getitem__
-        distinct = [tuple(map(value_at, slots)) for slots in self._shape_slots]
-        return [distinct[number] for number in self._shape_numbers]
+    def results(self, binding: Binding) -> tuple[list[tuple[Blob, Shape, Fetch]], list[tuple[Blob, Shape]]]:
+        """The tops with their shapes at this size: those with values of their own, and those that show a bottom's."""
+        shapes = [tuple(map(binding.values.__getitem__, slots)) for slots in self._shape_slots.values()]
+        owners = [(blob, shapes[number], fetch) for blob, number, fetch in self._owners]
+        return owners, [(blob, shapes[number]) for blob, number in self._borrowers]
 
     @property
     def held_bytes(self) -> int:
@@ -104,7 +103,7 @@ class Passes:
         results = {blob: dx for blob, dx in recording.results.items() if context.observable or blob in below}
         keep, outcome = frozenset(dx.buffer for dx in results.values()), Outcome()
         ops = live(trace.recomputation.apply(recording.ops) if recomputes else recording.ops, keep)
-        program, outcome.backend = self._backend.compile(ops, keep, self.tape, context.places), self._backend
+        program = self._backend.compile(ops, keep, self.tape, context.places)
         written = {tensor.buffer for op in ops for tensor in op.writes}
         return BackwardPass(
             program,

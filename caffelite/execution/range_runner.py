@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from caffelite.blob import Blob, Shape, SyncedArray, now
 from caffelite.errors import CaffeError, require
 from caffelite.execution.context import Context, Timing
-from caffelite.execution.last_pass import Fetch, LastPass
-from caffelite.execution.passes import BackwardPass, Pass, Passes
+from caffelite.execution.last_pass import Fetch, LastPass, Outcome
+from caffelite.execution.passes import Pass, Passes
 from caffelite.execution.plan_cache import PlanCache
 from caffelite.execution.trace import GradientUse
 from caffelite.ir import Buffer, Tensor
 from caffelite.ir.backend import Backend
-from caffelite.ir.sizes import Binding
 from caffelite.layers.planned import PlannedLayer
 
 
@@ -44,45 +43,45 @@ class RangeRunner:
         self.last = LastPass(context.turns, context.observable, self._keep_more)
         self._backend: Backend | None = None  # that the plans are for
         self._passes: Passes | None = None  # of the last forward pass
-        self._results: list[tuple[Blob, Shape, Fetch | None]] = []
+        self._results: list[tuple[Blob, Shape, Fetch]] = []
+        self._borrowers: list[tuple[Blob, Shape]] = []  # tops that show their bottom's values
         self._is_materialised = False
         self.ran: dict[str, Pass] = {}  # the last in each direction
 
     def forward(self) -> None:
         self._follow_weights()
-        passes, binding = self._cache.find()
-        work = passes.forward(self._keeps_named, self._keeps_saved)
-        if passes is self._passes and binding is self.last.binding:
-            work.program.resize(binding)
-        else:
-            self._change_size(passes, binding, work)
+        passes, work = self._prepare(self._keeps_saved)
         for blob, tensor in passes.trace.forward.sources.items():
-            self._import(blob.values, tensor, passes, binding)
-        self._passes, self._is_materialised = passes, False
-        self.last.note(passes.programs, binding, work.keep, self._weights)
+            _import(blob.values, tensor, passes, self.last)
+        for hook in self.hooks:
+            hook()
+        self.last.note(passes.programs, work.keep, self._weights)
         try:
-            for hook in self.hooks:
-                hook()
             self._run(work, "forward")
-        finally:  # also after a failed check, the blobs must not point to tensors of another size
-            self.last.stamp()  # for a blob that someone holds a view of, and that is therefore derived at once
+        finally:  # also after a failed check, no blob may go on pointing to a tensor of another size
             for blob, shape, fetch in self._results:
-                if blob.shape != shape or (fetch and blob.values.provider is not fetch):  # else nobody has looked
+                if blob.values.provider is not fetch or blob.shape != shape:  # otherwise nobody has looked since
                     blob.resize(shape)
-                    if fetch:
-                        blob.values.defer(fetch, shape)
+                    blob.values.defer(fetch, shape)
+            for blob, shape in self._borrowers:
+                blob.resize(shape)
             self.last.stamp()
-        if not self._keeps_named and not self._context.trains:
+        if not (self._keeps_named or self._context.trains):
             self.last.watch_weights()
 
-    def _change_size(self, passes: Passes, binding: Binding, work: Pass) -> None:
-        for blob in self._inputs:  # where a layer works in place, their values may lie in the tensors of the old size
-            blob.values.read(blob.shape)
+    def _prepare(self, keeps_saved: bool) -> tuple[Passes, Pass]:
+        """Find the forward pass for the inputs' shapes, and get ready for that size."""
+        passes, binding = self._cache.find()
+        work, is_resized = passes.forward(self._keeps_named, keeps_saved), binding is not self.last.binding
+        for blob in self._inputs if is_resized else ():
+            blob.values.read(blob.shape)  # where a layer works in place, the values may lie in a tensor of the old size
         work.program.resize(binding)
-        passes.imported.clear()
-        self._results = [
-            (blob, shape, fetch) for (blob, fetch), shape in zip(passes.results, passes.result_shapes(binding))
-        ]
+        if is_resized:
+            passes.imported.clear()
+            self.last.resize(passes.programs.backend, binding)
+            self._results, self._borrowers = passes.results(binding)
+        self._passes, self._is_materialised = passes, False
+        return passes, work
 
     def backward(self, start: int, end: int, use: GradientUse) -> None:
         context = self._context
@@ -101,31 +100,26 @@ class RangeRunner:
         work = passes.backward(start, end, use, recomputes=not self._is_materialised)
         work.program.resize(binding)
         self._import_edits(passes, {x: array for x, array in edits.items() if x.buffer in work.program.inputs})
+        if is_resized := work.outcome.binding is not binding:
+            work.outcome.resize(passes.programs.backend, binding)
         for blob, tensor in work.sources:
-            if blob.shape != (shape := tuple(map(binding, tensor.shape))) and context.last_writer[blob] < end:
+            if blob.shape != (shape := work.outcome.resolved(tensor).shape) and context.last_writer[blob] < end:
                 raise CaffeError(f"a blob was reshaped from {shape} to {blob.shape}; run forward() first")
-            self._import(blob.gradient, tensor, passes, binding)
+            _import(blob.gradient, tensor, passes, work.outcome)
         for blobs, slot in work.parameter_diffs:
             blobs[slot].gradient.touch()
             context.buffers.sync(blobs[slot].gradient, blobs[slot].shape)
         self._run(work, "backward")
-        self._publish_diffs(work, binding)
+        for blob, fetch in work.results:
+            if is_resized or blob.gradient.provider is not fetch:
+                blob.gradient.defer(fetch, work.outcome.resolved(fetch.tensor).shape)
 
     def _without_forward(self) -> Passes:
         """As in Caffe, a backward pass may come first, and then reads what the blobs hold."""
         require(not self.last.time, "the parameters were tied in a new way; run forward() first")
-        passes, binding = self._cache.find()
-        work = passes.forward(self._keeps_named, saved=True)
-        self._change_size(passes, binding, work)
-        self.last.note(passes.programs, binding, work.keep, self._weights)
-        self._passes, self._keeps_saved = passes, True
+        passes, work = self._prepare(keeps_saved=True)
+        self.last.kept, self._keeps_saved = work.keep, True
         return passes
-
-    def _publish_diffs(self, work: BackwardPass, binding: Binding) -> None:
-        is_resized, work.outcome.binding = getattr(work.outcome, "binding", None) is not binding, binding
-        for blob, fetch in work.results:
-            if is_resized or blob.gradient.provider is not fetch:
-                blob.gradient.defer(fetch, tuple(map(binding, fetch.tensor.shape)))
 
     def _keep_more(self) -> frozenset[Buffer]:
         """From now on keep every blob, and in an observable net what backward needs. Returns those buffers."""
@@ -163,7 +157,7 @@ class RangeRunner:
             if (
                 blob.values.poll() > self.last.time
                 and not tensor.buffer.external
-                and blob.shape == tuple(map(self.last.binding, tensor.shape))
+                and blob.shape == self.last.resolved(tensor).shape
                 and self._context.last_writer[blob] < self.end
             ):
                 yield tensor, blob.values
@@ -185,18 +179,7 @@ class RangeRunner:
         for tensor in passes.trace.forward.sources.values():
             passes.imported.pop(tensor, None)
         for tensor, array in sorted(edits.items(), key=lambda edit: edit[1].version):
-            self._copy_in(tensor, array, self.last.binding)
-
-    def _import(self, array: SyncedArray, tensor: Tensor, passes: Passes, binding: Binding) -> None:
-        """Copy a blob's values or diff to the tensor that a pass starts from, unless it has them."""
-        version, provider = array.poll(), array.provider
-        if version != passes.imported.get(tensor) and not (isinstance(provider, Fetch) and provider.tensor is tensor):
-            self._copy_in(tensor, array, binding)
-            passes.imported[tensor] = version
-
-    def _copy_in(self, tensor: Tensor, array: SyncedArray, binding: Binding) -> None:
-        tensor = tensor.at(binding)
-        self._context.buffers.backend.copy_in(tensor, array.read(tensor.shape))
+            self.last.copy_in(tensor, array)
 
     def _run(self, work: Pass, direction: str) -> None:
         if work.weights_time != self._weights_time:
@@ -210,3 +193,11 @@ class RangeRunner:
 
     def blob_buffers(self) -> dict[Blob, Buffer]:
         return {blob: tensor.buffer for blob, tensor in self._passes.trace.values.items()} if self._passes else {}
+
+
+def _import(array: SyncedArray, tensor: Tensor, passes: Passes, outcome: Outcome) -> None:
+    """Copy a blob's values or diff to the tensor that a pass starts from, unless it has them."""
+    version, provider = array.poll(), array.provider
+    if version != passes.imported.get(tensor) and not (isinstance(provider, Fetch) and provider.tensor is tensor):
+        outcome.copy_in(tensor, array)
+        passes.imported[tensor] = version

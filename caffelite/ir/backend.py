@@ -41,6 +41,9 @@ class Backend(Protocol):
     def compile(self, ops: Sequence[Operation], keep: Collection[Buffer], tape: Tape, places: Sequence[str]) -> Program:
         """A program for the operations that lead to `keep` or to external buffers. `places` names layers in errors."""
 
+    def describe(self) -> str:
+        """The processor, and all else that decides how results are rounded."""
+
     def copy_in(self, tensor: Tensor, array: Array) -> None:
         """Give a tensor, with no open size, the values of a blob's array."""
 

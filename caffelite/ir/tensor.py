@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from caffelite.blob import Array, Shape, aligned_zeros
-from caffelite.ir.sizes import Size, always_equal, is_open, key, present, rank
+from caffelite.ir.sizes import always_equal, is_open, key, present, rank
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -81,11 +81,12 @@ def channels_last(axes: int) -> Shape:
 class Tensor(Expr):
     """A view in Caffe's axis order. The strides and the offset, in values, say how it lies in its buffer."""
 
-    __slots__ = ("_identity", "buffer", "offset", "shape", "strides")
+    __slots__ = ("_array", "_identity", "buffer", "offset", "shape", "strides")
 
     def __init__(self, buffer: Buffer, shape: Shape, strides: Shape, offset: int = 0) -> None:
         self.buffer, self.shape, self.strides, self.offset = buffer, shape, strides, offset
         self._identity: tuple[Any, ...] = ()
+        self._array: tuple[Array, Array] | None = None  # the memory that was last looked at, and the view of it
 
     @staticmethod
     def empty(shape: Iterable[int], order: Sequence[int] | None = None, dtype: DTypeLike = FLOAT32) -> Tensor:
@@ -197,19 +198,18 @@ class Tensor(Expr):
 
     def at(self, value_of: Callable[[int], int]) -> Tensor:
         """This view with a number for each open size."""
-        if not is_open(self.buffer.size) and Size not in map(type, (self.offset, *self.shape, *self.strides)):
-            return self
         shape, strides = tuple(map(value_of, self.shape)), tuple(map(value_of, self.strides))
         return Tensor(self.buffer, shape, strides, value_of(self.offset))
 
     def array(self, memory: Array | None = None) -> Array:
         """A NumPy view of the buffer's memory, or of other memory that holds the buffer's values."""
-        dtype = self.buffer.dtype
-        if not self.size:
-            return np.empty(self.shape, dtype)
         memory = self.buffer.memory if memory is None else memory
-        strides = [dtype.itemsize * step for step in self.strides]
-        return np.ndarray(self.shape, dtype, memory, dtype.itemsize * self.offset, strides)
+        assert memory is not None
+        if self._array is None or self._array[0] is not memory:
+            dtype, size = self.buffer.dtype, self.buffer.dtype.itemsize
+            layout = (size * self.offset, [size * step for step in self.strides]) if self.size else (0, None)
+            self._array = memory, np.ndarray(self.shape, dtype, memory, *layout)
+        return self._array[1]
 
 
 def leaves(expr: Expr | float) -> list[Tensor]:

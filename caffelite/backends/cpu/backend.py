@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from caffelite.backends.cpu import target
 from caffelite.backends.cpu.kernel_plan import KernelPlan, Shared, WeightCache
 from caffelite.backends.cpu.lowering.dispatch import lower
 from caffelite.backends.cpu.schedule.program import Memory, Program
@@ -33,14 +34,17 @@ class CpuBackend:
             program.refreshers.append(WeightCache(self.shared, cached, {op.result.buffer for op in cached}).refresh)
         return program
 
+    def describe(self) -> str:
+        return target.describe()
+
     def copy_in(self, tensor: Tensor, array: Array) -> None:
-        if _rearranges(tensor):
+        if array.size > LARGE_COPY and not tensor.is_contiguous(range(tensor.ndim)):
             _copy(_over_own_memory(tensor), Tensor.over(array, tensor.shape))
         else:
             tensor.array()[...] = array
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:
-        if _rearranges(tensor):
+        if array.size > LARGE_COPY and not tensor.is_contiguous(range(tensor.ndim)):
             _copy(Tensor.over(array, tensor.shape), _over_own_memory(tensor))
         else:
             array[...] = tensor.array()
@@ -62,10 +66,6 @@ def _of_parameters_alone(ops: Sequence[Operation]) -> list[Statement]:
         and writes[op.result.buffer] == 1
         and not (op.result.buffer.external or any(map(is_open, op.shape)))
     ]
-
-
-def _rearranges(tensor: Tensor) -> bool:
-    return tensor.size > LARGE_COPY and not tensor.is_contiguous(range(tensor.ndim))
 
 
 def _over_own_memory(tensor: Tensor) -> Tensor:

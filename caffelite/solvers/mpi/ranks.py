@@ -40,6 +40,7 @@ class Ranks(ProcessGroup):
         self.rank, self.count = self.world.rank, self.world.count
         self.requests = Requests(shared=True)
         self._statistics: list[Blob] = []
+        self._alike = True  # whether all ranks round the same way
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.world.failed |= error is not None
@@ -48,10 +49,12 @@ class Ranks(ProcessGroup):
         set_random_seed(self.from_leader(new_seed()))
 
     def divide(self, net: Net, test_nets: list[Net]) -> None:
+        self.world.roll_call()
         for each in (net, *test_nets):
             for instance in each.engine.instances:
                 if each is net or not isinstance(instance.layer, StreamLayer):
                     instance.layer.set_rank(self.rank, self.count)
+        self._alike = len(set(self.world.comm.allgather(net.engine.buffers.backend.describe()))) == 1
         self._statistics = [blob for layer in net.engine.layers_with_statistics for blob in layer.blobs]
 
     @property
@@ -106,7 +109,7 @@ class Ranks(ProcessGroup):
             self.world.comm.Bcast(array)
 
     def prepare_snapshot(self, nets: list[Net], history: list[Array]) -> list[list[LayerStates]]:
-        if not self.world.alike:  # factored gradients round differently, and a resume would start all from rank 0's
+        if not self._alike:  # factored gradients round differently, and a resume would start all from rank 0's
             self.copy_from_leader(nets[0], history)
         own = [layer_states(net) for net in nets]
         differing = [

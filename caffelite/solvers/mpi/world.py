@@ -45,7 +45,6 @@ class World:
         if self.rank:
             log.setLevel(logging.ERROR)
         self._share_cores()
-        self.alike = len(set(self.comm.allgather(target.describe()))) == 1  # whether all ranks round the same way
 
     def _share_cores(self) -> None:
         """Split the cores among the ranks of this host that the launcher has let run on them."""

@@ -180,13 +180,19 @@ class _Workers:
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory, self.control = control_block(size)
-        self.busy = threading.Event()
+        self.is_busy = False
+        self.alarms: list[threading.Event] = []  # of the workers that sleep
         for number in range(1, size):
             threading.Thread(target=self._serve, args=[number], name=f"caffelite-{number}", daemon=True).start()
 
     def _serve(self, number: int) -> None:
         _, follow_jobs, give_way = _entry_points()
-        while self.busy.wait():
+        alarm = threading.Event()
+        while True:
+            alarm.clear()
+            self.alarms.append(alarm)
+            if not self.is_busy:  # asked after leaving the alarm, so that a job which opens meanwhile is not missed
+                alarm.wait()
             follow_jobs(self.control, number, give_way)
 
 
@@ -207,10 +213,12 @@ class _Pool:
             if self.workers.size < threads:
                 self.workers = _Workers(threads)
             try:
-                self.workers.busy.set()
+                self.workers.is_busy = True
+                while self.workers.alarms:
+                    self.workers.alarms.pop().set()
                 lead_job(self.workers.control, job, give_way)
             finally:
-                self.workers.busy.clear()
+                self.workers.is_busy = False
 
 
 _pool = _Pool()
