@@ -6,15 +6,18 @@ import shutil
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from google.protobuf import text_format
+from gradient_check import check_gradients, layer, spaced
 from PIL import Image
 
 import caffelite
 from caffelite.cli import COMMANDS, main, parser_for
 from caffelite.data.writer import write_images
+from caffelite.layers.base import REGISTRY
 from caffelite.proto.caffe_pb2 import NetParameter
 
 ROOT = Path(__file__).parent.parent
@@ -171,3 +174,18 @@ def test_readme_lists_every_page():
 
 def test_every_command_is_listed():
     assert set(COMMANDS) <= set(re.findall(r"`(\w+)`", prose(ROOT / "docs/commands.md")))
+
+
+def test_the_architecture_page_shows_the_real_plan_and_layers_that_work(capsys):
+    blocks = re.findall(r"(?ms)^ *```(\w+)\n(.*?)^ *```$", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    (command,) = (words for language, code in blocks if language == "sh" for words, _ in command_lines(code))
+    assert main([str(ROOT / word) if word.startswith("tests/") else word for word in [*command, "--iterations=1"]]) == 0
+    printed = capsys.readouterr().out
+    for line in (line for language, code in blocks if language == "text" for line in code.splitlines()):
+        assert re.sub(r" x\d+$", "", line.strip()) in printed  # the number of tasks depends on the cores
+    assert "SumPooling" not in caffelite.layer_type_list()
+    with mock.patch.dict(REGISTRY):
+        exec("".join(code for language, code in blocks if language == "python"), {})
+        x = spaced(2, 3, 5, 6)
+        check_gradients(layer("Softsign"), {"x": x})
+        check_gradients(layer("SumPooling", settings="pooling_param { kernel_size: 3 stride: 2 pad: 1 }"), {"x": x})

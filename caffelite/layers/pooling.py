@@ -39,10 +39,10 @@ def _randomness(method: int) -> Trait:
 
 def pooled_size(size: Shape, window: Window, round_up: bool = True) -> Shape:
     """Rounding up lets the last window hang over the edge, but with padding none may start beyond the image."""
-    pooled = []
+    pooled, is_padded = [], any(is_open(pad) or pad for pad in window.pad)
     for length, kernel, stride, pad in zip(size, window.kernel, window.stride, window.pad):
         count = (length + 2 * pad - kernel + round_up * (stride - 1)) // stride + 1
-        pooled.append(least(count, ceil_div(length + pad, stride)) if any(window.pad) else count)
+        pooled.append(least(count, ceil_div(length + pad, stride)) if is_padded else count)
     fits = all(length > 0 for length in (*pooled, *size))
     require(fits, f"the bottom's size {size} is too small for the kernel {window.kernel}")
     return tuple(pooled)
@@ -106,7 +106,7 @@ class _Pools(Stochastic):
     def check_pad(self, kernel: Shape, pad: Shape) -> None:
         require(all(map(operator.lt, pad, kernel)), f"the pad {pad} must be smaller than the kernel {kernel}")
         require(
-            not any(pad) or self.method != PoolingParameter.STOCHASTIC, f"STOCHASTIC pooling takes no pad, not {pad}"
+            self.method != PoolingParameter.STOCHASTIC or not any(pad), f"STOCHASTIC pooling takes no pad, not {pad}"
         )
 
     def pooled(self, plan: Plan, x: Tensor, window: Window, size: Shape) -> tuple[Tensor, Any]:

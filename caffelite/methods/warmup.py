@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from caffelite.errors import CaffeError
 from caffelite.net import Net
 from caffelite.net_spec import NetSpec
 from caffelite.net_spec import layers as L
@@ -43,6 +45,19 @@ def _net(batch: int, side: int, normalised: bool, trains: bool) -> NetParameter:
     else:
         spec.prob = L.Softmax(spec.scores)
     return spec.to_proto()
+
+
+def warm_model(net: Net) -> None:
+    """Run it as declared, then with another batch and with another image size, whose plans have other kernels."""
+    net.forward()
+    declared = {name: net.blobs[name].shape for name in net.inputs}
+    for more_images, more_pixels in ((1, 0), (0, 32), (1, 32)):
+        for name, shape in declared.items():
+            net.blobs[name].reshape(
+                *(n + more_images for n in shape[:1]), *shape[1:2], *(n + more_pixels for n in shape[2:])
+            )
+        with suppress(CaffeError):  # a net with an InnerProduct layer takes only one image size
+            net.forward()
 
 
 def warm_common_kernels() -> Iterator[None]:

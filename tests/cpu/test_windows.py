@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -50,3 +52,15 @@ def test_channel_window_sum(channels, size, radius, squares):
     terms = x.astype(float) ** (1 + squares)
     want = np.stack([terms[:, max(0, c - radius) : c + radius + 1].sum(1) for c in range(channels)], 1)
     assert_close(run(lambda plan, x: plan.channel_window_sum(x, 2 * radius + 1, squares), x), want)
+
+
+def test_a_long_window_needs_memory_in_proportion_to_its_input():
+    x, window = normal(1, 4, 8000, 1), Window((8000, 1), (1, 1), (7999, 0), (1, 1))
+    run(lambda plan, x: plan.unpool(plan.sum_pool(x, window, (9, 1)), window, (9, 1)), x)  # compiles the kernels
+    tracemalloc.start()
+    y, dx = run(lambda plan, x: (y := plan.sum_pool(x, window, (15999, 1)), plan.unpool(y, window, (8000, 1))), x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * x.nbytes
+    assert_close(y[:, :, :8000], x.astype(float).cumsum(2))
+    assert_close(dx[:, :, 0], y[:, :, :8000].astype(float).sum(2))

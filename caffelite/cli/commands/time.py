@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="the net's prototxt")
     parser.add_argument("--weights", type=comma_list, default=[], help="caffemodels, since zeros can be quicker")
     parser.add_argument("--iterations", type=int, default=50, help="passes to average over (default: 50)")
+    parser.add_argument("--plan", action="store_true", help="also print the operations, and the kernels that run them")
     add_input_flag(parser)
     add_phase_flag(parser, "TRAIN")
     for flag in ("--solver", "--snapshot", "--sigint_effect", "--sighup_effect"):
@@ -79,6 +80,8 @@ def run(args: argparse.Namespace) -> None:
     log.info("Average Forward-Backward: %g ms.", (forwards + backwards) / args.iterations)
     log.info("Total Time: %g ms.", forwards + backwards)
     log.info("*** Benchmark ends ***")
+    if args.plan:
+        print(net.engine.describe(), end="\n\n")
     print("\n".join(_table(times, net.engine.layer_names)))
 
 

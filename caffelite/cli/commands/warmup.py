@@ -14,7 +14,7 @@ import argparse
 from caffelite.backends.cpu.compiler.jit import cache_folder
 from caffelite.errors import require
 from caffelite.formats.prototxt import read_solver
-from caffelite.methods.warmup import SIZES, warm_common_kernels
+from caffelite.methods.warmup import SIZES, warm_common_kernels, warm_model
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST
 from caffelite.solvers import get_solver
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     set_level(1)
     for model in args.model:
-        Net(model, TEST).forward()
+        warm_model(Net(model, TEST))
     for path in args.solver:
         settings = read_solver(path)
         settings.snapshot, settings.test_initialization = 0, True

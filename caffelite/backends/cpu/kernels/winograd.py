@@ -20,7 +20,7 @@ from caffelite.backends.cpu.kernels.matrices import offsets
 from caffelite.backends.cpu.kernels.tiles import Tiles, Upcoming, multiply_tiles, packed_at
 from caffelite.backends.cpu.kernels.toom_cook import Scheme, transform, transforms
 from caffelite.backends.cpu.kernels.winograd_repair import (
-    OUTPUT_LIMIT,
+    OUTPUT_LIMITS,
     Direct,
     Original,
     Screening,
@@ -276,6 +276,7 @@ def convolve(
     """`weights` is any view of [groups, outputs, channels, r, r]."""
     (groups, outputs, channels), shape, grid = weights.shape[:3], result.shape, Grid.of(result.shape, scheme)
     points = plan.derived(scheme, weights, lambda plan: _transformed_weights(plan, weights, scheme))
+    limit = 0 if accuracy == "overall" else OUTPUT_LIMITS[scheme.side]
     covered = min(kernel // stride for kernel, stride in zip(original.window.kernel, original.window.stride))
 
     def lower(fused: FusedPointwise) -> list[Call]:
@@ -303,7 +304,7 @@ def convolve(
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((channels,), (1,)),
             multiply=multiply_tiles.address(False),
-            screening=Screening.of(x, pad, shape[2:], scheme, covered, 0 if accuracy == "overall" else OUTPUT_LIMIT),
+            screening=Screening.of(x, pad, shape[2:], scheme, covered, limit),
             redo=convolve_tile_directly.address(),
             direct=[direct],
             epilogue=fused.epilogue(tile_parts),

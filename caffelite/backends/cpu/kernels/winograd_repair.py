@@ -25,8 +25,9 @@ from caffelite.ir.window import Window
 
 MOST_SIDE = 8  # of any scheme's tile of inputs
 PIXEL_PITCH = 3 * LINE  # holds any scheme's tile of outputs
-# How many times a tile may outweigh its lightest window. The first keeps an output's error near 1e-4 of its own scale.
-OUTPUT_LIMIT, WEIGHT_GRADIENT_LIMIT = 2**18, 2**30
+# How many times a tile may outweigh its lightest window, by the tile's side, since larger schemes magnify errors more.
+# Trained nets on photos hardly ever reach 2^12. A weight's gradient sums over all tiles, so it can take more.
+OUTPUT_LIMITS, WEIGHT_GRADIENT_LIMIT = {4: 2**18, 6: 2**15, 8: 2**12}, 2**26
 
 
 class Tile(NamedTuple):

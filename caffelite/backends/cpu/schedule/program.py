@@ -186,7 +186,7 @@ class Program:
 
     def describe(self) -> list[tuple[list[int], str]]:
         return [
-            (group.owners, ", ".join(f"{kernel_name(s.function)} x {s.tasks}" for s in steps) or "Python")
+            (group.owners, ", ".join(f"{kernel_name(s.function)} x{s.tasks}" for s in steps) or "Python")
             for group, steps in zip(self.groups, self._steps)
         ]
 
