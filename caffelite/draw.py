@@ -64,7 +64,7 @@ def _window(settings: Any) -> list[str]:
 def _settings(layer: LayerParameter) -> list[str]:
     if layer.HasField("convolution_param"):
         return _window(layer.convolution_param)
-    if layer.type == "Pooling":
+    if layer.type == "Pooling" or layer.HasField("pooling_param"):
         pooling = layer.pooling_param
         method = get_pooling_types_dict()[pooling.pool].lower()
         return [f"global {method}"] if pooling.global_pooling else [method, *_window(pooling)]

@@ -118,7 +118,13 @@ class Function:
                 assign_proto(layer, name, value)
             else:
                 nearest = suggestion(name, _field_names(own) + _field_names(layer))
-                raise CaffeError(f'{self.type_name} has no setting "{name}".{nearest}')
+                blocks = [
+                    block
+                    for block in _field_names(layer)
+                    if block.endswith("_param") and hasattr(getattr(layer, block), name)
+                ]
+                elsewhere = f" It is in {' and '.join(blocks[:3])}; give such a block as a dict." if blocks else ""
+                raise CaffeError(f'{self.type_name} has no setting "{name}".{nearest}{elsewhere}')
 
 
 def _in_running_order(outputs: Iterable[Top | Function]) -> Iterator[Function]:

@@ -49,6 +49,7 @@ def sigmoid(x: Expr) -> Expr:
 
 def power(x: Expr, exponent: float) -> Expr:
     """Like C's `pow`: a negative `x` takes only whole exponents."""
+    exponent = float(exponent)
     if exponent < 0 and (4 * exponent).is_integer():
         return 1 / power(x, -exponent)
     if exponent in (0.25, 0.5, 0.75):

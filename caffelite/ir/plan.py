@@ -172,7 +172,7 @@ class Plan:
         result = Tensor.empty((dy.shape[1], x.shape[1] // groups, *window.kernel))
         return self.add(op.ConvWeightGradient(result, x, dy, window, groups, self.accuracy))
 
-    # Windows. The caller gives the result's spatial size, since Caffe rounds it in ways of its own.
+    # Windows. The caller gives the result's spatial size, since Pooling rounds it up and Convolution down.
 
     def sum_pool(self, x: Tensor, window: Window, size: Shape) -> Tensor:
         """The sum of each window. What lies outside the image counts as 0."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -49,6 +49,9 @@ class Expr:
     def __neg__(self) -> Expr:
         return Formula("neg", self)
 
+    def __pow__(self, exponent: float) -> NoReturn:
+        raise TypeError("in a formula, write power(x, exponent), from caffelite.ir")
+
     def __abs__(self) -> Expr:
         return Formula("abs", self)
 
@@ -58,6 +61,12 @@ class Formula(Expr):
 
     def __init__(self, name: str, *operands: Expr | float) -> None:
         self.name, self.operands = name, operands
+
+    @property
+    def shape(self) -> NoReturn:
+        raise TypeError("this takes a tensor, not a formula; make one with plan.compute(formula)")
+
+    ndim = shape
 
 
 def is_one(size: int) -> bool:

@@ -29,7 +29,7 @@ class Trait(Flag):
     GAIN = auto()  # multiplies each value by a factor that is not learned, and that a deconvnet leaves out
     RANDOM = auto()  # draws random numbers while training
     SHOWS_BOTTOM = auto()  # its tops share the bottom's values, so a script's write to the bottom shows in them
-    TELLS_ZEROS = auto()  # its result for an exact 0 is far from that for rounding noise near 0
+    TELLS_ZEROS = auto()  # its forward result for an exact 0 is far from that for rounding noise near 0
 
 
 ALIGNED = Trait.POINTWISE | Trait.KEEPS_POSITIONS

@@ -148,7 +148,8 @@ def test_layer(text, shapes, tmp_path):
 
 
 def test_every_converter_has_a_test():
-    assert {own.id for own in CASES} | {"DetectionOutput", "LSTMUnit"} == set(CONVERTERS)
+    tested = {own.id for own in CASES} | {"DetectionOutput", "LSTMUnit"}
+    assert tested == set(CONVERTERS), "each converter needs a case in this file"
 
 
 @pytest.mark.parametrize(

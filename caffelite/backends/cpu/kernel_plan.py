@@ -66,6 +66,8 @@ class KernelPlan(Plan):
         writes: Sequence[Tensor],
         columns: Shape | None = None,
     ) -> None:
+        """Record kernel calls. With `columns`, their epilogue gets the first result as a matrix whose columns are those
+        axes: for an image, (1,) makes the pixels its rows and the channels its columns."""
         self.append(Native(list(writes), lower, list(reads), columns))
 
     def caches(self, tensor: Tensor) -> bool:

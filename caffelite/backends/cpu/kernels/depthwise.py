@@ -1,7 +1,8 @@
 """Depthwise 3x3 convolution at stride 1 or 2, and its weight gradient, channels-last.
 
 For a few channels at a time, a kernel slides along a row with the nine weights, or their nine sums, in registers, and
-loads each input once. Other depthwise shapes take the general path in `sliding`.
+loads each input once. A task's loops, from the outside in: blocks of pixels in one row, channels, pixels. Loads may run
+past the last channel, into the next pixel or the array's slack. Other depthwise shapes are in `sliding`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from caffelite.ir.window import Window
 
 BLOCK_PIXELS = 16
 BLOCK_CHANNELS = 128
+CYCLES_PER_VECTOR, TASKS_PER_THREAD = 10, 2
 
 
 def can_slide(window: Window) -> bool:
@@ -38,7 +40,7 @@ class Slide(NamedTuple):
     width: Int
     channels: Int
     block_pixels: Int
-    units: Int  # of a block of pixels in one row
+    units: Int  # how many blocks of pixels there are, in all rows of all images
     tasks: Int
 
     @staticmethod
@@ -46,32 +48,40 @@ class Slide(NamedTuple):
         images, channels, height, width = shape
         block_pixels = even_size(width, BLOCK_PIXELS)
         units = images * height * ceil_div(width, block_pixels)
-        tasks = tasks_for(units, images * height * width * ceil_div(channels, LANES) * 10, 2)
+        tasks = tasks_for(
+            units, images * height * width * ceil_div(channels, LANES) * CYCLES_PER_VECTOR, TASKS_PER_THREAD
+        )
         return Slide(Image.of(x, window.pad), height, width, channels, block_pixels, units, tasks)
 
 
 def _blocks(
     job: Slide, task: Value, stride: int, work: Callable[[Value, Value, Callable[..., list[Value]]], None]
 ) -> None:
-    """Call `work(first pixel, pixels, column)`, where `column(i, channel)` loads three inputs, one below another."""
+    """For each of the task's blocks, call `work(first, pixels, column)`.
+
+    `first` counts the output's pixels over all images. `column(i, channel)` loads the three inputs, one above another,
+    that lie `i` to the right of the block's first window.
+    """
     x, blocks = job.x, (job.width + job.block_pixels - 1) // job.block_pixels
-    addresses = dsl.local_array(3 * (2 * BLOCK_PIXELS + 2), dsl.I64)
+    addresses = dsl.local_array(
+        3 * (2 * BLOCK_PIXELS + 2), dsl.I64
+    )  # 3 rows of the inputs that a block has at stride 2
     for unit in loop(*dsl.share(job.units, job.tasks, task)):
         line, block = divmod(unit, blocks)
-        (image, y), first = divmod(line, job.height), block * job.block_pixels
-        pixels = dsl.least(job.width - first, job.block_pixels)
+        (image, y), left = divmod(line, job.height), block * job.block_pixels
+        pixels = dsl.least(job.width - left, job.block_pixels)
         for i in loop((pixels - 1) * stride + 3):
-            for tap in range(3):
-                addresses[3 * i + tap] = x.pixel(image, y * stride + tap, first * stride + i).address
-        below = select(y * stride + 3 + stride - x.pad_y <= x.height, x.row_pitch * stride, 0)
+            for row in range(3):
+                addresses[3 * i + row] = x.pixel(image, y * stride + row, left * stride + i).address
+        to_next_row = select(y * stride + 3 + stride - x.pad_y <= x.height, x.row_pitch * stride, 0)
 
-        def column(i: Value | int, channel: Value, width: int = LINE, below: Value = below) -> list[Value]:
-            starts = [addresses[3 * i + tap].pointer() + channel for tap in range(3)]
+        def column(i: Value | int, channel: Value, width: int = LINE, ahead: Value = to_next_row) -> list[Value]:
+            starts = [addresses[3 * i + row].pointer() + channel for row in range(3)]
             for start in starts[-stride:]:
-                (start + below).prefetch()
+                (start + ahead).prefetch()
             return [start.load(width) for start in starts]
 
-        work(line * job.width + first, pixels, column)
+        work(line * job.width + left, pixels, column)
 
 
 def _dot(values: list[Value], weights: list[Value], total: Value | None = None) -> Value:
@@ -91,6 +101,11 @@ class Forward(NamedTuple):
 
 @kernel(Forward)
 def slide_weights(job: Forward, task: Value, scratch: Pointer, stride: int) -> None:
+    """Sums go to scratch memory as [pixel][channel], and the epilogue stores them, whether or not anything is fused.
+
+    `due` is the next pixel's sum but for its right column, and `begun` the sum after it with only its left column.
+    Channels go a cache line at a time, so that narrow vectors too use all of each line that they fetch.
+    """
     pitch = staggered(BLOCK_CHANNELS)
 
     def work(first: Value, pixels: Value, column: Callable[..., list[Value]]) -> None:
@@ -128,7 +143,7 @@ def convolve(plan: KernelPlan, x: Tensor, taps: Tensor, window: Window, result: 
             Call(slide_weights.address(window.stride[0]), job, slide.tasks, BLOCK_PIXELS * staggered(BLOCK_CHANNELS))
         ]
 
-    plan.native(lower, [x, taps], [result], (1,))
+    plan.native(lower, [x, taps], [result], columns=(1,))
 
 
 class Gradient(NamedTuple):
@@ -149,9 +164,10 @@ def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> Non
         for channel in loop(0, job.slide.channels, LANES):
             cells = [[partials + (3 * i + j) * job.pitch + channel for i in range(3)] for j in range(3)]
             sums = [[Variable(cell.load()) for cell in line] for line in cells]
-            earlier = [Variable(dsl.zeros()) for _ in range(3 - stride)]  # gradients whose windows reach this far
+            earlier = [Variable(dsl.zeros()) for _ in range(3 - stride)]  # the gradients of 1, and of 2, pixels back
 
             def add(i: Value, gradients: dict[int, Value]) -> None:
+                """Input column `i` meets each of these gradients, in the kernel's column that is its key."""
                 values = column(i, channel, LANES)  # noqa: B023
                 for tap, gradient in gradients.items():
                     for value, total in zip(values, sums[tap]):  # noqa: B023
