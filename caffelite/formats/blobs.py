@@ -30,6 +30,7 @@ class StoredBlob:
     values: Array
     legacy: bool
     is_aligned: bool = False  # whether the values have memory of their own, from `aligned_zeros`
+    diff: Array | None = None  # which `snapshot_diff` adds
 
     def fits(self, shape: Iterable[int]) -> bool:
         wanted = tuple(shape)
@@ -87,13 +88,19 @@ def stored_blob(slim: Any, blocks: Blocks | None = None) -> StoredBlob:
     count = math.prod(shape)
     if blocks:
         if len(slim.data) == 1 and (block := blocks.get(slim.data[0])) is not None and block.size == count:
-            return StoredBlob(block.reshape(shape), legacy, is_aligned=True)
+            return StoredBlob(block.reshape(shape), legacy, is_aligned=True, diff=_diff(slim, count))
         slim.data[:] = [bytes(blocks[part].data) if part in blocks else part for part in slim.data]
     values = _values(slim)
     if values.size != count:
         values = _values(_repacked(slim))
     require(values.size == count, f"a blob of shape {shape} holds {values.size:,} values; the file is damaged")
-    return StoredBlob(as_float32(values).reshape(shape), legacy)
+    return StoredBlob(as_float32(values).reshape(shape), legacy, diff=_diff(slim, count))
+
+
+def _diff(slim: Any, count: int) -> Array | None:
+    """Flat. One of the wrong size is passed over, since the values are of use without it."""
+    block, dtype = (b"".join(slim.diff), "<f4") if slim.diff else (b"".join(slim.double_diff), "<f8")
+    return as_float32(np.frombuffer(block, dtype)) if 0 < len(block) == count * np.dtype(dtype).itemsize else None
 
 
 def _values(slim: Any) -> Array:

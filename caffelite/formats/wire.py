@@ -32,7 +32,7 @@ WRITE_BYTES = 2**23
 
 _SLIM_FIELDS = {
     "BlobShape": "dim",
-    "BlobProto": "num channels height width shape data double_data raw_data_type raw_data",
+    "BlobProto": "num channels height width shape data diff double_data double_diff raw_data_type raw_data",
     "V0LayerParameter": "name blobs",
     "V1LayerParameter": "name blobs layer",
     "LayerParameter": "name blobs",

@@ -59,6 +59,8 @@ def load_weights(instances: Sequence[LayerInstance], stored: Sequence[StoredLaye
             blob.values.adopt(array)
         else:
             blob.values.overwrite(blob.shape)[...] = array
+        if values.diff is not None:
+            blob.gradient.overwrite(blob.shape)[...] = values.diff.reshape(blob.shape)
     return [instance for instance, _ in pairs]
 
 
