@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from solver_cases import assert_same_weights, logged, make_solver, weights_of, write_run
+from solver_cases import INPUTS, LOSS, assert_same_weights, dense, logged, make_solver, weights_of, write_run
 
 import caffelite
 from caffelite.cli import main
@@ -278,3 +278,22 @@ def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
             time.sleep(rng.uniform(0, 0.03))
             run.kill()
     assert_same_run(whole, solved(settings, "latest"))
+
+
+@pytest.mark.parametrize("outputs", [3, 2**12])  # large blobs are read in another way
+@pytest.mark.parametrize(("form", "stores"), [("BINARYPROTO", True), ("BINARYPROTO", False), ("HDF5", True)])
+def test_stored_diffs_are_loaded_from_binary_files_alone_as_in_caffe(form, stores, outputs):
+    solver = make_solver(
+        f"snapshot_format: {form} snapshot_diff: {stores}", INPUTS + dense("out", "data", outputs) + LOSS
+    )
+    blob = solver.net.params["out"][0]
+    solver.step(1)
+    solver.snapshot()
+    stored = blob.diff.copy()
+    solver.step(1)
+    latest, loads = blob.diff.copy(), stores and form == "BINARYPROTO"
+    solver.restore("latest")
+    assert np.array_equal(blob.diff, stored if loads else latest)
+    blob.diff[...] = 7
+    solver.net.copy_from(solver.snapshots.path(1, ".caffemodel"))
+    assert (blob.diff == (stored if loads else 7)).all()
