@@ -104,6 +104,13 @@ class SyncedArray:
             self.read(shape)
         return self._memory  # type: ignore[return-value]
 
+    def room(self, shape: Shape) -> Array:
+        """The flat memory, whatever it holds. Deferred values stay deferred."""
+        self.reserve(math.prod(shape))
+        if self._memory is None:
+            self._memory = aligned_zeros(self._capacity)
+        return self._memory
+
     def read(self, shape: Shape) -> Array:
         """The current values, for a caller that neither writes to them nor keeps them."""
         count = math.prod(shape)
@@ -149,6 +156,11 @@ class SyncedArray:
     def clear(self, shape: Shape) -> None:
         self.defer(_fill_with_zeros, shape)
 
+    def drop(self, shape: Shape) -> None:
+        """Newer values were computed and not kept. Reading is an error, where it would show the older ones."""
+        if self._provider is not _refuse and not self.held:
+            self.defer(_refuse, shape)
+
     def reserve(self, count: int, keeps_deferred: bool = True) -> None:
         """Make room. As in Caffe, the values are lost if they do not have it already."""
         if count > self._capacity:
@@ -180,6 +192,12 @@ class SyncedArray:
 
 def _fill_with_zeros(array: Array) -> None:
     array.fill(0)
+
+
+def _refuse(array: Array) -> None:
+    raise CaffeError(
+        "this diff was not kept; to read it, use observable=True. To zero parameters' diffs, call clear_param_diffs()."
+    )
 
 
 def now() -> int:

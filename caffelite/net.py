@@ -204,8 +204,9 @@ class Net:
         self.engine.reshape()
 
     def clear_param_diffs(self) -> None:
-        for parameter in self.engine.parameters:
-            parameter.blob.gradient.clear(parameter.blob.shape)
+        with self.engine.turns.lock:
+            for blob in (blob for instance in self.engine.instances for blob in instance.layer.blobs):
+                blob.gradient.clear(blob.shape)
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Give the MemoryData layer its samples."""
@@ -229,10 +230,12 @@ class Net:
 
     def save(self, filename: PathLike) -> None:
         """Write a .caffemodel."""
-        write_weights(os.fsdecode(filename), self.name, self.engine.stored_layers())
+        with self.engine.turns.lock:
+            write_weights(os.fsdecode(filename), self.name, self.engine.stored_layers())
 
     def save_hdf5(self, filename: PathLike) -> None:
-        write_weights_hdf5(os.fsdecode(filename), self.name, self.engine.stored_layers())
+        with self.engine.turns.lock:
+            write_weights_hdf5(os.fsdecode(filename), self.name, self.engine.stored_layers())
 
 
 def net_file(model: PathLike | NetParameter | NetFile) -> NetFile:

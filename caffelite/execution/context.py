@@ -21,7 +21,9 @@ class Context:
         self.instances, self.observable, self.trains = wiring.instances, observable, trains
         self.shows_input_gradients = shows_input_gradients
         self.is_exact = False  # whether every convolution keeps its rounding errors within each window
-        self.buffers, self.turns = ParameterBuffers(self.instances, caches_weights=not trains), Turns()
+        # An unobserved test net derives dropped blobs late, for which its old plans must still see the old weights.
+        self.buffers = ParameterBuffers(self.instances, caches_weights=not trains, hands_on=observable or trains)
+        self.turns = Turns()
         self.last_reader = {blob.values: instance.index for instance in self.instances for blob in instance.bottoms}
         self.last_writer = {blob: instance.index for instance in self.instances for blob in instance.tops}
         self.first_shapes = {

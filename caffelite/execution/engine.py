@@ -134,9 +134,10 @@ class Engine:
 
     def forward_loss(self, start: int = 0, end: int | None = None) -> float:
         """Run the layers, and return the weighted sum of their losses."""
-        self.forward(start, end)
         ran = range(len(self.instances))[start:end]
-        return float(sum(w * blob.values.read(blob.shape).sum() for own, blob, w in self.losses if own.index in ran))
+        with self.turns.lock:
+            self.forward(start, end)
+            return float(sum(w * x.values.read(x.shape).sum() for own, x, w in self.losses if own.index in ran))
 
     def backward(self, start: int = 0, end: int | None = None, use: GradientUse = ADD_TO_DIFFS) -> None:
         """Go back through the layers from the last of the range to `start`."""
@@ -190,7 +191,8 @@ class Engine:
                 file = os.fsdecode(file)
             source = "the weights" if isinstance(file, bytes) else os.fspath(file)
             stored = read_weights(file)
-            self.unloaded.note(load_weights(self.instances, stored, source), stored, source)
+            with self.turns.lock:
+                self.unloaded.note(load_weights(self.instances, stored, source), stored, source)
         for instance in self.unloaded.fillers if self.may_learn_afresh else ():
             log.warning("%s It starts from its filler.", self.unloaded.describe(instance))
 
@@ -202,11 +204,12 @@ class Engine:
     def share_with(self, other: Engine) -> None:
         """Use the very same parameter values as the other net's layers of the same names."""
         pairs = shared_blobs(self.instances, other.instances)
-        moves = {own.values: theirs.values for blobs in pairs.values() for own, theirs in blobs}
-        for blob in (blob for instance in self.instances for blob in instance.layer.blobs):
-            blob.values = moves.get(blob.values, blob.values)
-        for instance in pairs:
-            self.unloaded.fillers.pop(instance, None)
+        # Blobs with one diff are one parameter. Equal values alone may be left over from an earlier call.
+        moves = {own.gradient: theirs.values for blobs in pairs.values() for own, theirs in blobs}
+        with self.turns.lock:
+            for blob in (blob for instance in self.instances for blob in instance.layer.blobs):
+                blob.values = moves.get(blob.gradient, blob.values)
+            self.unloaded.cover(pairs)
 
     def require_exact_windows(self, is_exact: bool) -> None:
         """Choose whether every convolution does without Winograd's method, and not only those that must."""

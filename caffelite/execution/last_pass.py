@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from weakref import WeakMethod
 
 from caffelite.blob import Array, SyncedArray, now
-from caffelite.errors import require
+from caffelite.errors import CaffeError, require
 from caffelite.ir import Buffer, Tensor
 from caffelite.ir.backend import Backend, Program
 from caffelite.ir.operations import Operation
@@ -38,7 +38,10 @@ class Outcome:
         self._backend.copy_in(tensor, array.read(tensor.shape))
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:
-        self._backend.copy_out(self.resolved(tensor), array)
+        tensor = self.resolved(tensor)
+        if tensor.shape != array.shape:  # a kernel would read or write out of bounds
+            raise CaffeError("a pass of another size began while this blob was being read; run forward() again")
+        self._backend.copy_out(tensor, array)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -139,4 +142,6 @@ class LastPass(Outcome):
     def copy_out(self, tensor: Tensor, array: Array) -> None:
         if tensor.buffer not in self.kept:
             self.settle()
-        self._backend.copy_out(self.resolved(tensor), array)
+            with self._turns.lock:  # a runner that has dropped its plans asks for nothing more
+                self.extend(frozenset([tensor.buffer]), "this blob")
+        Outcome.copy_out(self, tensor, array)

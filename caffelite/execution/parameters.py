@@ -15,7 +15,8 @@ from caffelite.ir.tensor import Buffer, Tensor, dense_strides
 class ParameterBuffers:
     """One buffer for each array of values or diffs. Plans last as long as `backend` stays the same object."""
 
-    def __init__(self, instances: Sequence[LayerInstance], caches_weights: bool) -> None:
+    def __init__(self, instances: Sequence[LayerInstance], caches_weights: bool, hands_on: bool) -> None:
+        self._hands_on = hands_on  # whether a buffer may pass from a replaced array to the new one
         self._instances, self._caches_weights = [each for each in instances if each.layer.blobs], caches_weights
         self._arrays, self.replacements = self._present_arrays(), 0
         self.forget_plans()
@@ -26,16 +27,18 @@ class ParameterBuffers:
         self.replacements += 1
 
     def values(self, blob: Blob, shape: Shape) -> Tensor:
+        blob.values.memory(shape)
         tensor = self._tensor(blob.values, shape)
         tensor.buffer.version = blob.values.version
         return tensor
 
     def diff(self, blob: Blob, shape: Shape) -> Tensor:
+        """Its values are there only after `sync`. Planning does without them, since they may not have been kept."""
         return self._tensor(blob.gradient, shape)
 
     def _tensor(self, array: SyncedArray, shape: Shape) -> Tensor:
         if array not in self._buffers:
-            self._buffers[array] = Buffer(math.prod(shape), memory=array.memory(shape))
+            self._buffers[array] = Buffer(math.prod(shape), memory=array.room(shape))
         return Tensor(self._buffers[array], shape, dense_strides(shape, range(len(shape))))
 
     def buffer_of(self, array: SyncedArray) -> Buffer | None:
@@ -71,7 +74,7 @@ class ParameterBuffers:
         for old, new in pairs:
             if old is not new:
                 old.touch()
-        if len(pairs) == len(dict(pairs)) == len(set(arrays)):
+        if self._hands_on and len(pairs) == len(dict(pairs)) == len(set(arrays)):
             self._buffers = {new: self._buffers[old] for old, new in pairs if old in self._buffers}
-        else:  # layers now share other parameters than before, which changes what may be fused
+        else:  # other ties between layers change what may be fused
             self.forget_plans()

@@ -31,6 +31,7 @@ class Pass:
 class BackwardPass(Pass):
     sources: list[tuple[Blob, Tensor]]  # the diffs that it starts from
     results: list[tuple[Blob, Fetch]]
+    dropped: list[Blob]  # whose diffs it does not keep
     outcome: Outcome
     parameter_diffs: list[tuple[BlobVec, int]]  # the layers' lists and slots of the blobs whose diffs it writes
 
@@ -100,7 +101,8 @@ class Passes:
         below = {blob for own in context.instances[trace.start : start] for blob in own.tops} | set(
             trace.forward.sources
         )
-        results = {blob: dx for blob, dx in recording.results.items() if context.observable or blob in below}
+        needed = below | set(recording.sources)
+        results = {blob: dx for blob, dx in recording.results.items() if context.observable or blob in needed}
         keep, outcome = frozenset(dx.buffer for dx in results.values()), Outcome()
         ops = live(trace.recomputation.apply(recording.ops) if recomputes else recording.ops, keep)
         program = self._backend.compile(ops, keep, self.tape, context.places)
@@ -111,6 +113,7 @@ class Passes:
             keep,
             [(blob, dy) for blob, dy in recording.sources.items() if dy.buffer in keep or dy.buffer in program.inputs],
             [(blob, Fetch(outcome, dx)) for blob, dx in results.items()],
+            [blob for blob in recording.results if blob not in results],
             outcome,
             [
                 (instance.layer.blobs, slot)

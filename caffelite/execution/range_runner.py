@@ -37,6 +37,9 @@ class RangeRunner:
         self._inputs = [blob for blob, is_read in is_read_first.items() if is_read]
         self._weighted = [instance for instance in instances if instance.layer.blobs]
         self._blob_lists = [instance.layer.blobs for instance in self._weighted]
+        # A replacement in another range may end all plans, which must not happen between this one's two passes.
+        others = context.instances[:start] + context.instances[end:]
+        self._follows_others = any(x.needs_backward for x in instances) and any(x.layer.blobs for x in others)
         self._weights: list[SyncedArray] = []
         self._weight_versions: list[int] | None = None
         self._weights_time = 0  # when they last changed
@@ -49,6 +52,8 @@ class RangeRunner:
         self.ran: dict[str, Pass] = {}  # the last in each direction
 
     def forward(self) -> None:
+        if self._follows_others:
+            self._context.buffers.follow_replacements()
         self._follow_weights()
         passes, work = self._prepare(self._keeps_saved)
         for blob, tensor in passes.trace.forward.sources.items():
@@ -91,8 +96,8 @@ class RangeRunner:
         passes = self._passes or self._without_forward()
         binding = self.last.binding
         require(passes.tape.bind(binding), "the last forward pass failed; run forward() first")
-        if not self._keeps_saved:
-            self._keeps_saved = True
+        self._keeps_saved = True
+        if passes.goes_backward and not passes.trace.saved <= self.last.kept:
             self.last.extend(passes.wanted(False, True), "what backward() needs")
         edits = dict(self._edits(passes)) if context.observable else {}
         if edits and not passes.trace.recomputation.involved.isdisjoint(tensor.buffer for tensor in edits):
@@ -113,10 +118,12 @@ class RangeRunner:
         for blob, fetch in work.results:
             if is_resized or blob.gradient.provider is not fetch:
                 blob.gradient.defer(fetch, work.outcome.resolved(fetch.tensor).shape)
+        for blob in work.dropped:
+            blob.gradient.drop(blob.shape)
 
     def _without_forward(self) -> Passes:
         """As in Caffe, a backward pass may come first, and then reads what the blobs hold."""
-        require(not self.last.time, "the parameters were tied in a new way; run forward() first")
+        require(not self.last.time, "the parameters were replaced or tied; run forward() first")
         passes, work = self._prepare(keeps_saved=True)
         self.last.kept, self._keeps_saved = work.keep, True
         return passes

@@ -98,12 +98,15 @@ class Unloaded:
         self.offered: set[str] = set()  # names in the files that matched no layer
         self.sources: list[str] = []  # the files that were loaded; "" for one that was expected and not given
 
-    def note(self, loaded: Iterable[LayerInstance], stored: Sequence[StoredLayer], source: str) -> None:
-        loaded = set(loaded)
-        covered = {parameter for instance in loaded for parameter in instance.parameters}
+    def cover(self, given: Iterable[LayerInstance]) -> None:
+        """These layers have their weights, and so do those that share them."""
+        covered = {parameter for instance in given for parameter in instance.parameters}
         self.fillers = {
             instance: own for instance, own in self.fillers.items() if not covered.issuperset(instance.parameters)
         }
+
+    def note(self, loaded: Sequence[LayerInstance], stored: Sequence[StoredLayer], source: str) -> None:
+        self.cover(loaded)
         self.offered |= {layer.name for layer in stored if layer.blobs} - {instance.message.name for instance in loaded}
         self.sources.append(source)
 

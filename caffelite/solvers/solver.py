@@ -30,6 +30,7 @@ from caffelite.solvers.update import UpdatePath, Updater
 from caffelite.support import runtime
 from caffelite.support.log import log
 from caffelite.support.seeds import set_random_seed
+from caffelite.support.turns import Turns
 
 LATEST = "latest"
 
@@ -70,6 +71,8 @@ class Solver:
         self._updater = Updater(param, self.net.engine, group.new_path, observable or param.snapshot_diff)
         self._callbacks: list[tuple[Callback, Callback]] = []
         self._requests = group.requests
+        # Threads take turns to step or solve. Other calls, such as `snapshot`, wait only for an iteration's end.
+        self._runs, self._turns = Turns(), self.net.engine.turns
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._rate_steps = 0
         self._with_statistics = self.net.engine.layers_with_statistics
@@ -102,7 +105,7 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Run this many iterations, with the tests, log lines and snapshots that fall due."""
-        with self._requests, self._group:
+        with self._runs.lock, self._requests, self._group:
             end = self.iter + iterations
             self._run_until(lambda: end)
 
@@ -117,12 +120,13 @@ class Solver:
             self._prove_writable()
         if signals is None:
             signals = {signal.SIGTERM: "stop"} if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else {}
-        self._requests.effects = signals
-        try:
-            with self._requests, self._group:
-                self._solve()
-        finally:
-            self._requests.effects = {}
+        with self._runs.lock:
+            self._requests.effects = signals
+            try:
+                with self._requests, self._group:
+                    self._solve()
+            finally:
+                self._requests.effects = {}
 
     def _solve(self) -> None:
         param, requests = self.param, self._requests
@@ -160,7 +164,7 @@ class Solver:
         while self.iter < end() and not (requests.stop or requests.interrupt):
             if self._due(param.test_interval) and (self.iter or param.test_initialization) and not self.test_all():
                 break
-            with self.net.engine.turns.lock:
+            with self._turns.lock:
                 self._iterate()
             if self._due(param.snapshot) or requests.snapshot:
                 self._try_snapshot()
@@ -178,9 +182,11 @@ class Solver:
         statistics = [
             (blob, blob.values.read(blob.shape).copy()) for layer in self._with_statistics for blob in layer.blobs
         ]
+        losses = self._losses.copy() if self._callbacks else self._losses
         try:
             path = self._run_passes()
         except BaseException:
+            self._losses = losses
             for blob, values in statistics:
                 blob.data[...] = values
             raise
@@ -211,6 +217,8 @@ class Solver:
             self._display()
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
+        if not path.direct:
+            updater.announce(self.lr, self.iter)
         return path
 
     def _finish_update(self, path: UpdatePath) -> None:
@@ -219,17 +227,17 @@ class Solver:
             log.info("MultiStep Status: Iteration %d, step = %d", self.iter, steps)
         if self._due(self.param.display):
             log.info("Iteration %d, lr = %g", self.iter, self.lr)
-        if not path.direct:
-            self._updater.announce(self.lr, self.iter)
         self._updater.finish(path)
         self.iter, self._rate_steps = self.iter + 1, steps
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that their diffs hold now. This counts as an iteration."""
-        path = self._updater.path(self._group.agree(False))
-        path.complete()
-        self._group.average_pass(0.0)
-        self._finish_update(path)
+        with self._turns.lock:
+            path = self._updater.path(self._group.agree(False))
+            path.complete()
+            self._group.average_pass(0.0)
+            self._updater.announce(self.lr, self.iter)
+            self._finish_update(path)
 
     def _display(self) -> None:
         (then, started), now = self._last_display, perf_counter()
@@ -244,6 +252,13 @@ class Solver:
 
     def test_all(self) -> bool:
         """Run every test net, and leave the results in `test_scores`. Returns False if a signal cut that short."""
+        with self._turns.lock:
+            is_complete = self._test_all()
+        for callback in self.after_test if is_complete else ():
+            callback()
+        return is_complete
+
+    def _test_all(self) -> bool:
         if self._shared != (weights := self._weights_identity()):
             self._shared = weights
             for net in self.test_nets:
@@ -262,8 +277,6 @@ class Solver:
                 log.info("Test loss: %g", tally.loss)
             for number, line in enumerate(describe(net, self.test_scores[index])):
                 log.info("    Test net output #%d: %s", number, line)
-        for callback in self.after_test:
-            callback()
         return True
 
     def _run_test(self, tally: Tally, batches: int) -> bool:
@@ -277,10 +290,12 @@ class Solver:
 
     def snapshot(self) -> None:
         """Write the weights and the solver's state, under `snapshot_prefix`. Only rank 0 does, and waits for none."""
-        self._write_snapshot([])
+        with self._turns.lock:
+            self._write_snapshot([])
 
     def _snapshot_together(self) -> None:
-        self._write_snapshot(self._group.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
+        with self._turns.lock:
+            self._write_snapshot(self._group.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
 
     def _write_snapshot(self, other_ranks: list[list[LayerStates]]) -> None:
         if self._group.rank:
@@ -305,6 +320,10 @@ class Solver:
 
     def restore(self, state_file: PathLike) -> None:
         """Continue from a .solverstate. "latest" is the newest complete snapshot, if there is any."""
+        with self._turns.lock:
+            self._restore(state_file)
+
+    def _restore(self, state_file: PathLike) -> None:
         group = self._group
         self._updater.settle_diffs()
         pair = None if group.rank else self._load(state_file)

@@ -45,6 +45,7 @@ class UpdatePath:
     ) -> None:
         self._recorder, self.staged, settings = recorder, staged or {}, recorder.settings
         fuses = bool(free) and settings.iter_size == 1 and not settings.clip_gradients >= 0
+        self.learning = [state for state in states if state.learns]
         states = [state for state in states if state not in self.staged]
         self.direct = {state.parameter: state for state in states if fuses and state in free}
         # Under force_backward a frozen parameter has a gradient too, which counts towards the norm.
@@ -56,7 +57,7 @@ class UpdatePath:
         ]
         self._gathering = {state.blob.gradient for state in self.gathered}
         self.waiting = dict(self.direct)  # those that no backward pass has given a gradient; they still decay
-        self.program: Program | None = None  # the separate one
+        self.programs: dict[tuple[bool, str], Program] = {}  # the separate one, for each `Updater._form`
 
     def next_pass(self, index: int) -> GradientUse:
         """What becomes of the gradients in an iteration's pass of this index. Call it after the forward pass."""
@@ -90,8 +91,8 @@ class Updater:
         self.states = [ParameterState(parameter, engine.instances, histories) for parameter in parameters]
         self._learning = [state for state in self.states if state.learns]
         self._scale = Tensor.of(1.0)  # of the gathered gradients
-        self._paths: dict[bool, UpdatePath] = {}
-        self._form: tuple[object, ...] = ()  # all that the paths depend on
+        self._paths: dict[tuple[object, ...], UpdatePath] = {}
+        self._replacements = 0  # of parameters, that the paths have seen
 
     @property
     def history(self) -> list[Array]:
@@ -106,16 +107,20 @@ class Updater:
             if state.blob.gradient.provider is state.show_history:
                 state.blob.gradient.read(state.blob.shape)
 
+    @property
+    def _form(self) -> tuple[bool, str]:
+        """The settings that shape a program. The others are its inputs."""
+        return self._settings.clip_gradients >= 0, self._settings.regularization_type
+
     def path(self, may_fuse: bool) -> UpdatePath:
-        settings, buffers = self._settings, self._engine.buffers
+        buffers = self._engine.buffers
         buffers.follow_replacements()
-        form = settings.iter_size, settings.clip_gradients >= 0, settings.regularization_type, buffers.replacements
-        if form != self._form:
-            self._form, self._paths = form, {}
-        if may_fuse not in self._paths:
+        if buffers.replacements != self._replacements:
+            self._replacements, self._paths = buffers.replacements, {}
+        if (key := (may_fuse, self._settings.iter_size == 1, self._form)) not in self._paths:
             distinct = list({state.blob.gradient: state for state in reversed(self.states)}.values())[::-1]
-            self._paths[may_fuse] = self._new_path(self._recorder, distinct, self._free() if may_fuse else ())
-        return self._paths[may_fuse]
+            self._paths[key] = self._new_path(self._recorder, distinct, self._free() if may_fuse else ())
+        return self._paths[key]
 
     def _free(self) -> set[ParameterState]:
         """Those whose whole gradient is one tensor, and whose update no error can follow."""
@@ -139,29 +144,36 @@ class Updater:
         """Update whatever the backward pass did not."""
         if path.gathered or path.waiting or path.staged:
             self._run_separately(path)
-        if self._recorder.shows_updates:
-            for state in self._learning if self._recorder.rule.update_is_history else ():
+        if self._recorder.rule.update_is_history:
+            for state in path.learning:
                 state.blob.gradient.defer(state.show_history, state.shape)
-            for state in path.gathered:
-                if not state.learns:
-                    state.blob.gradient.clear(state.blob.shape)
+        elif not self._recorder.shows_updates:
+            for state in path.learning:
+                state.blob.gradient.drop(state.shape)
+        for state in path.gathered:
+            if not state.learns:
+                state.blob.gradient.clear(state.blob.shape)
 
     def _run_separately(self, path: UpdatePath) -> None:
-        buffers, writes_diffs = self._engine.buffers, not self._recorder.rule.update_is_history
-        for state in (*path.gathered, *path.staged, *path.waiting.values()):
-            blob = state.blob
-            if state.learns and blob.shape != state.shape:
+        buffers, recorder = self._engine.buffers, self._recorder
+        writes_diffs = recorder.shows_updates and not recorder.rule.update_is_history
+        states = *path.gathered, *path.staged, *path.waiting.values()
+        for state in states:
+            if state.learns and state.blob.shape != state.shape:
                 raise CaffeError(
-                    f"{state.parameter.place}: a parameter was reshaped from {state.shape} to {blob.shape}"
+                    f"{state.parameter.place}: a parameter was reshaped from {state.shape} to {state.blob.shape}"
                 )
+        if (program := path.programs.get(self._form)) is None:  # a callback may have changed it since `begin`
+            program = buffers.backend.compile(self._plan_separately(path).ops, (), tape := Tape(), ["the solver"])
+            program.resize(tape.binding)
+            path.programs[self._form] = program
+        for state in states:
+            blob = state.blob
             buffers.sync(blob.values, blob.shape)
             if writes_diffs or (state not in path.staged and state.parameter not in path.waiting):
                 buffers.sync(blob.gradient, blob.shape)
-        if path.program is None:
-            path.program = buffers.backend.compile(self._plan_separately(path).ops, (), tape := Tape(), ["the solver"])
-            path.program.resize(tape.binding)
         self._scale.array()[()] = 1 / self._settings.iter_size
-        path.program.run()
+        program.run()
 
     def _plan_separately(self, path: UpdatePath) -> Plan:
         plan, buffers = Plan(), self._engine.buffers

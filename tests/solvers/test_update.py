@@ -104,7 +104,10 @@ def test_unobserved_solver_agrees_and_writes_no_diff():
     plain.step(3)
     lean.step(3)
     assert_same_weights(plain.net, lean.net)
-    assert not any(blob.diff.any() for blob in blobs_of(lean.net))
+    for blob in blobs_of(lean.net):
+        with pytest.raises(CaffeError, match="not kept"):
+            blob.diff.any()
+        assert not blob.gradient.room(blob.shape).any()
 
 
 def test_callbacks_see_and_change_gradients():

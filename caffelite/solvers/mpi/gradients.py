@@ -81,7 +81,7 @@ class SharedUpdatePath(UpdatePath):
     def __init__(
         self, world: World, recorder: RuleRecorder, states: Sequence[ParameterState], free: Collection[ParameterState]
     ) -> None:
-        self.world, self.passes = world, recorder.settings.iter_size
+        self.world, self._settings = world, recorder.settings
         free = [state for state in states if state in free]  # in the same order on all ranks
         self.factored = {state.parameter: state for state in free if _is_wide(state, self.passes, world.count)}
         self.buckets: list[Array] = []
@@ -95,6 +95,10 @@ class SharedUpdatePath(UpdatePath):
         self._adds = Tensor.of(0.0)  # whether this pass adds to the buckets, or is the first
         self._pass = 0
         self._requests: list[Any] = []
+
+    @property
+    def passes(self) -> int:
+        return self._settings.iter_size
 
     def _add_bucket(self, members: list[ParameterState]) -> None:
         sizes = [round_up(state.blob.count, ALIGNMENT // 4) for state in members]

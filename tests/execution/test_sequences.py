@@ -1,15 +1,13 @@
 """Random nets under random sequences of calls, against a model that keeps every array and defers nothing."""
 
-import os
 from collections import Counter
 
 import numpy as np
 import pytest
 from net_support import assert_close, build, conv, dense, layer, python, source
+from plain_layers import SEEDS, apply
 
 import caffe
-
-SEEDS = int(os.environ.get("CAFFELITE_SEQUENCES", 40))
 
 
 def random_layers(rng):
@@ -29,31 +27,6 @@ def random_layers(rng):
             layers.append(python(kind, last, top, name=name) if kind == "Squash" else layer(kind, last, top, name=name))
         blobs += [top] * (top != last)
     return [*layers, layer("Flatten", blobs[-1], "flat"), dense("flat", "y", 2)]
-
-
-def apply(kind, xs, weights, count):
-    """The tops, and a function from their diffs and the present weights to all the gradients."""
-    x = xs[0]
-    if kind == "Convolution":
-        y = np.einsum("nchw,oc->nohw", x, weights[0][..., 0, 0]) + weights[1][:, None, None]
-        return [y], lambda dy: [
-            np.einsum("nohw,oc->nchw", dy, weights[0][..., 0, 0]),
-            np.einsum("nohw,nchw->oc", dy, x)[..., None, None],
-            dy.sum((0, 2, 3)),
-        ]
-    if kind == "InnerProduct":
-        return [x @ weights[0].T + weights[1]], lambda dy: [dy @ weights[0], dy.T @ x, dy.sum(0)]
-    sigmoid = (1 + np.tanh(x / 2)) / 2
-    return {
-        "Split": lambda: ([x] * count, lambda *dys: [sum(dys)]),
-        "Eltwise": lambda: ([x + xs[1]], lambda dy: [dy, dy]),
-        "Concat": lambda: ([np.concatenate(xs, 1)], lambda dy: np.split(dy, 2, 1)),
-        "Flatten": lambda: ([x.reshape(len(x), -1)], lambda dy: [dy.reshape(x.shape)]),
-        "Dropout": lambda: ([x], lambda dy: [dy]),
-        "ReLU": lambda: ([np.maximum(x, 0)], lambda dy: [dy * (x > 0)]),
-        "Sigmoid": lambda: ([sigmoid], lambda dy: [dy * sigmoid * (1 - sigmoid)]),
-        "Python": lambda: ([np.tanh(x)], lambda dy: [dy * (1 - np.tanh(x) ** 2)]),
-    }[kind]()
 
 
 class Driver:
@@ -172,7 +145,7 @@ class Driver:
             assert_close(view, expected().ravel(), f"the view of the {kind} of {name}")
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_net_agrees_with_the_model(seed):
     driver = Driver(seed)
     for _ in range(driver.rng.integers(5, 120)):
