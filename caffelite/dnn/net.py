@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,8 +34,9 @@ def _as_matrix(array: Array) -> Array:
 class Layer:
     """A layer's `name`, `type` and `blobs`."""
 
-    def __init__(self, name: str, instance: LayerInstance, slot: int = 0) -> None:
+    def __init__(self, name: str, engine: Engine, instance: LayerInstance, slot: int = 0) -> None:
         self.name, self.type, self._instance = name, instance.message.type.removesuffix(SUFFIX), instance
+        self._engine = engine
         self._output = (instance.tops or instance.bottoms)[slot]  # Silence passes its bottom on
 
     @property
@@ -51,8 +52,10 @@ class Layer:
             f"{self._instance.place} has blobs of the shapes {[blob.shape for blob in own]}, "
             f"not {[array.shape for array in given]}",
         )
-        for slot, blob in enumerate(own):
-            blob.data[...] = given[slot].reshape(blob.shape) if slot < len(given) else 0
+        with self._engine.turns.lock:
+            for slot, blob in enumerate(own):
+                blob.data[...] = given[slot].reshape(blob.shape) if slot < len(given) else 0
+            self._engine.unloaded.cover([self._instance])
 
     def _result(self) -> Array:
         values, layer = self._output.values.read(self._output.shape), self._instance.layer
@@ -77,15 +80,15 @@ def _separate_tops(layers: Sequence[LayerParameter]) -> None:
         layer.top[:] = [latest.get(name, name) for name in layer.top]
 
 
-def _listed(instances: Sequence[LayerInstance], written: set[str]) -> list[Layer]:
+def _listed(engine: Engine, written: set[str]) -> list[Layer]:
     """OpenCV makes a layer of each top of a Convolution, under the top's name, and numbers names that repeat."""
     layers, seen = [], Counter[str]()
-    for instance in instances:
+    for instance in engine.instances:
         message = instance.message
         if message.name in written and message.type != "Input" and (instance.tops or instance.bottoms):
             by_top = message.type == "Convolution" and IN_PLACE not in message.top[0]
             for slot, name in enumerate(message.top if by_top else [message.name]):
-                layers.append(Layer(f"{name}_{seen[name]}" if seen[name] else name, instance, slot))
+                layers.append(Layer(f"{name}_{seen[name]}" if seen[name] else name, engine, instance, slot))
                 seen[name] += 1
     return layers
 
@@ -101,7 +104,7 @@ class _Model:
                 engine.unloaded.sources.append("")
             else:
                 engine.load(weights)
-        self.layers = _listed(engine.instances, {message.name for message in file.message.layer})
+        self.layers = _listed(engine, {message.name for message in file.message.layer})
         require(self.layers, f"{file.source} has no layer besides its inputs")
         # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
         numbered = list(enumerate(self.layers, 1))
@@ -132,6 +135,9 @@ class Net:
         self._ticks, self._end, self._uses_winograd = 0, 0, True
         self._shares: tuple[object, Array] = (None, np.zeros(0))
         self._built = None if self._unsized else self._build()
+
+    def __reduce__(self) -> NoReturn:
+        raise CaffeError("a net cannot be copied or pickled, as in OpenCV. Read another from its files.")
 
     def _build(self) -> _Model:
         missing = ", ".join(sorted(self._unsized - set(self._given.blobs)))
@@ -228,6 +234,7 @@ class Net:
             return 0, np.zeros(len(self._model.layers))
         engine = self._model.engine
         with self._turns.lock:
+            self._given.bring_back()
             key = self._end, [engine.blobs[name].shape for name in self._inputs]
             if self._shares[0] != key:
                 by_instance = np.zeros(len(engine.instances))
