@@ -27,13 +27,13 @@ def wide_net():
     return build(source("x", 4, 16, 24, 24), conv("x", "y", 16, 3), layer("ReLU", "y", "y", name="relu"))
 
 
-def start(folder=None, **environment):
+def start(folder=None, first="", **environment):
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("CAFFELITE_C", "XDG_", "GLOG"))
     }
     settings = inherited | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT],
+        [sys.executable, "-c", first + SCRIPT],
         cwd=folder,
         env=settings,
         stdout=subprocess.PIPE,
@@ -107,3 +107,21 @@ def test_a_read_only_install_with_no_home(tmp_path):
     finally:
         for path, mode in installed.items():
             path.chmod(mode)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"OMP_NUM_THREADS": 0, "NUMBA_ENABLE_AVX": 0, "NUMBA_DISABLE_JIT": 1, "GLOG_minloglevel": "INFO"},
+        {"OMP_NUM_THREADS": "-2,junk", "NUMBA_OPT": 0, "NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": "junk"},
+    ],
+)
+def test_settings_for_other_programs_stop_nothing(tmp_path, settings):
+    assert compiled(start(CAFFELITE_CACHE=tmp_path, **settings))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="this system cannot limit a file's size")
+def test_a_full_kernel_cache_stops_nothing(tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    assert compiled(start(first=full, CAFFELITE_CACHE=tmp_path))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
