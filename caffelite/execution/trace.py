@@ -160,6 +160,7 @@ class Trace:
                 use.record(
                     plan, self._context.buffers, Gradient(tensor, parameter, layer.blobs[slot], layer, tensors, diffs)
                 )
+        tensors.sparse.clear()  # its functions may refer to `tensors`, a cycle that would outlast the net
 
     @cached_property
     def _whole_backward(self) -> list[Operation]:

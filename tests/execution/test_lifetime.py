@@ -62,6 +62,16 @@ def with_callbacks_and_python_layers():
     net.backward()
 
 
+def with_sparse_gradients():
+    net = build(
+        source("ids", 2),
+        layer("Embed", "ids", "y", f"embed_param {{ input_dim: 8 num_output: {2**15} }}"),
+        "force_backward: true",
+    )
+    net.forward()
+    net.backward()
+
+
 def after_errors():
     net = build(source("label", 1), DEPLOY, LOSS)
     net.blobs["label"].data[...] = -5
@@ -131,6 +141,7 @@ def no_collector():
     [
         both_ways_at_many_sizes,
         with_callbacks_and_python_layers,
+        with_sparse_gradients,
         after_errors,
         that_could_not_be_built,
         training,
