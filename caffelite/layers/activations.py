@@ -7,20 +7,7 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    exp,
-    log,
-    maximum,
-    minimum,
-    power,
-    sigmoid,
-    sign,
-    tanh,
-    where,
-)
+from caffelite.ir import Expr, Plan, Tensor, exp, log, maximum, minimum, power, sigmoid, sign, tanh, where
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
 from caffelite.layers.traits import Trait

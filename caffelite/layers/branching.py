@@ -8,13 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    maximum,
-    where,
-)
+from caffelite.ir import Expr, Plan, Tensor, maximum, where
 from caffelite.ir.sizes import rank
 from caffelite.layers.base import MANY, all_equal, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

@@ -8,11 +8,7 @@ from functools import reduce
 
 from caffelite.blob import Shape, require_valid
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    Window,
-)
+from caffelite.ir import Plan, Tensor, Window
 from caffelite.layers.base import MANY, all_equal, canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.settings import read_window

@@ -8,10 +8,7 @@ import numpy as np
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-)
+from caffelite.ir import Plan, Tensor
 from caffelite.layers.base import MANY, canonical_axis, register
 from caffelite.layers.branching import cut, join, zero_gradients
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    uniform,
-    where,
-)
+from caffelite.ir import Plan, Tensor, uniform, where
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
 from caffelite.layers.traits import Trait

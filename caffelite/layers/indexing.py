@@ -8,10 +8,7 @@ import numpy as np
 
 from caffelite.blob import Array, BlobVec, Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-)
+from caffelite.ir import Plan, Tensor
 from caffelite.layers.base import MANY, EagerLayer, register
 from caffelite.layers.labels import check_labels
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

@@ -8,15 +8,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import CaffeError, require
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    maximum,
-    positions,
-    truncate,
-    where,
-)
+from caffelite.ir import Expr, Plan, Tensor, maximum, positions, truncate, where
 from caffelite.ir.sizes import present
 from caffelite.proto.caffe_pb2 import LossParameter
 

@@ -8,16 +8,7 @@ from collections.abc import Sequence
 from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.formats.blobs import read_blob
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    log,
-    maximum,
-    sigmoid,
-    sqrt,
-    where,
-)
+from caffelite.ir import Expr, Plan, Tensor, log, maximum, sigmoid, sqrt, where
 from caffelite.layers.activations import softplus
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, check_labels, class_numbers, label_shape, weight_of

@@ -12,11 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from caffelite.blob import Shape
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-)
+from caffelite.ir import Expr, Plan, Tensor
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter

@@ -9,15 +9,7 @@ from typing import Any
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    Window,
-    maximum,
-    minimum,
-    positions,
-    to_float,
-)
+from caffelite.ir import Plan, Tensor, Window, maximum, minimum, positions, to_float
 from caffelite.ir.sizes import ceil_div, is_open, least
 from caffelite.layers import stochastic_pooling
 from caffelite.layers.base import register

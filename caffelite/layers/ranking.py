@@ -9,11 +9,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    where,
-)
+from caffelite.ir import Plan, Tensor, where
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.branching import join
 from caffelite.layers.labels import class_indices, class_numbers, label_shape

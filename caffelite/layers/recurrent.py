@@ -14,14 +14,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    sigmoid,
-    tanh,
-    where,
-)
+from caffelite.ir import Expr, Plan, Tensor, sigmoid, tanh, where
 from caffelite.layers.base import register
 from caffelite.layers.branching import cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

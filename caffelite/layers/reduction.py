@@ -6,11 +6,7 @@ import math
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    sign,
-)
+from caffelite.ir import Plan, Tensor, sign
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait

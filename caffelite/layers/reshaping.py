@@ -7,10 +7,7 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-)
+from caffelite.ir import Plan, Tensor
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait

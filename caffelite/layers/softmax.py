@@ -8,14 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelite.blob import Shape
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    exp,
-    log,
-    maximum,
-    where,
-)
+from caffelite.ir import Plan, Tensor, exp, log, maximum, where
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, check_labels, class_numbers, label_shape, weight_of
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

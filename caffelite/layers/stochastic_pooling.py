@@ -5,14 +5,7 @@ from __future__ import annotations
 import itertools
 
 from caffelite.blob import Shape
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    Window,
-    maximum,
-    uniform,
-    where,
-)
+from caffelite.ir import Plan, Tensor, Window, maximum, uniform, where
 from caffelite.ir.sizes import most
 
 

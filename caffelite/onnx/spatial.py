@@ -9,9 +9,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Window,
-)
+from caffelite.ir import Window
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.convolution import Convolution, Im2col
 from caffelite.layers.detection.regions import ROIPooling

@@ -6,14 +6,7 @@ import math
 
 from caffelite.errors import located, require
 from caffelite.graph.wiring import Parameter
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    maximum,
-    minimum,
-    sqrt,
-)
+from caffelite.ir import Expr, Plan, Tensor, maximum, minimum, sqrt
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.convolution import Deconvolution
 from caffelite.layers.inner_product import InnerProduct

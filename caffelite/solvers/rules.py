@@ -6,12 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from caffelite.ir import (
-    Expr,
-    Plan,
-    Tensor,
-    sqrt,
-)
+from caffelite.ir import Expr, Plan, Tensor, sqrt
 from caffelite.proto.caffe_pb2 import SolverParameter
 
 History = Sequence[Tensor]

@@ -9,14 +9,7 @@ import numpy as np
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    maximum,
-    minimum,
-    positions,
-    where,
-)
+from caffelite.ir import Plan, Tensor, maximum, minimum, positions, where
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.settings import per_axis

@@ -9,13 +9,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    channels_last,
-    sign,
-    where,
-)
+from caffelite.ir import Plan, Tensor, channels_last, sign, where
 from caffelite.layers.base import all_equal, register
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer

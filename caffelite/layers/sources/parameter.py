@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caffelite.blob import Shape
-from caffelite.ir import (
-    Plan,
-    Tensor,
-)
+from caffelite.ir import Plan, Tensor
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait

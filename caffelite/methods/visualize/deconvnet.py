@@ -16,11 +16,7 @@ from numpy.typing import ArrayLike
 from caffelite.blob import Array, Blob, Shape
 from caffelite.errors import CaffeError, require
 from caffelite.graph.wiring import LayerInstance
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    maximum,
-)
+from caffelite.ir import Plan, Tensor, maximum
 from caffelite.layers.base import overwrite
 from caffelite.layers.normalization import BatchNorm
 from caffelite.layers.planned import BackwardRule, Gradients, LayerTensors, PlannedLayer, Stochastic

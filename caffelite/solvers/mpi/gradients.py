@@ -18,11 +18,7 @@ from caffelite.blob import ALIGNMENT, Array, aligned_zeros
 from caffelite.execution.parameters import ParameterBuffers
 from caffelite.execution.trace import Gradient, GradientUse
 from caffelite.graph.wiring import Parameter
-from caffelite.ir import (
-    Plan,
-    Tensor,
-    where,
-)
+from caffelite.ir import Plan, Tensor, where
 from caffelite.ir.sizes import round_up
 from caffelite.layers.inner_product import InnerProduct
 from caffelite.solvers.mpi.world import World

@@ -15,16 +15,7 @@ from caffelite.backends.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tile
 from caffelite.backends.cpu.schedule.balance import balanced
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
-from caffelite.backends.cpu.target import (
-    LANES,
-    LEVEL2,
-    LINE,
-    PANEL,
-    TILE_ROWS,
-    even_size,
-    staggered,
-    task_count,
-)
+from caffelite.backends.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, even_size, staggered, task_count
 from caffelite.blob import Shape
 from caffelite.ir.sizes import ceil_div, deferred, rank, round_up
 from caffelite.ir.tensor import Tensor
