@@ -200,9 +200,7 @@ def _refuse(array: Array) -> None:
     )
 
 
-def now() -> int:
-    """A time after every version so far."""
-    return next(_clock)
+now = _clock.__next__  # a time after every version so far
 
 
 def _unheld_references() -> int:
@@ -230,9 +228,7 @@ class Blob:
     def diff(self) -> Array:
         return self.gradient.write(self._shape)
 
-    @property
-    def shape(self) -> Shape:
-        return self._shape
+    shape: Shape = property(operator.attrgetter("_shape"))  # type: ignore[assignment]  # read for each blob in each pass
 
     def reshape(self, *shape: Any) -> None:
         """Change the shape. Values keep their flat positions as long as they fit the memory that the blob has."""

@@ -129,7 +129,9 @@ class Engine:
 
     def _forward(self, start: int, end: int) -> None:
         for runner in self._runners:
-            if runner.start < end and start < runner.end:
+            if start <= runner.start and runner.end <= end:
+                runner.forward(runner.start, runner.end)
+            elif runner.start < end and start < runner.end:
                 runner.forward(max(start, runner.start), min(end, runner.end))
 
     def forward_loss(self, start: int = 0, end: int | None = None) -> float:

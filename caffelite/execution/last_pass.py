@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakMethod
 
-from caffelite.blob import Array, SyncedArray, now
+from caffelite.blob import Array, SyncedArray
 from caffelite.errors import CaffeError, require
 from caffelite.ir import Buffer, Tensor
 from caffelite.ir.backend import Backend, Program
@@ -84,7 +84,7 @@ class LastPass(Outcome):
         self._turns, self._keep_more = turns, WeakMethod(keep_more)  # type: ignore[arg-type]
         self._programs: ForwardPrograms | None = None
         self.kept: frozenset[Buffer] = frozenset()
-        self.time = 0  # later than the version of all that it read
+        self.time = 0  # when it ended. Whatever has a later version has changed since.
         self._weights: Sequence[SyncedArray] = ()
         self._is_watching = False
 
@@ -92,7 +92,6 @@ class LastPass(Outcome):
         self._is_watching &= weights is self._weights
         self._programs, self.kept, self._weights = programs, kept, weights
         self._checksums.clear()
-        self.stamp()
 
     def watch_weights(self) -> None:
         """Have `before_change` called for each weight."""
@@ -134,10 +133,6 @@ class LastPass(Outcome):
             program.refresh()
             program.run()
             self.kept |= wanted
-
-    def stamp(self) -> None:
-        """Whatever gets a new version from now on has changed since the pass."""
-        self.time = now()
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:
         if tensor.buffer not in self.kept:

@@ -9,6 +9,7 @@ on the sizes that came before it.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 from caffelite.blob import Blob, Shape
@@ -22,6 +23,8 @@ MOST_IDLE_BYTES = 1 << 26  # that the plans for other sizes may hold
 MOST_RECENT_SIZES = 32  # which need no arithmetic when they come again, as a pyramid of scales does
 
 Family = tuple[tuple[int, ...], ...]  # a shape for each input, with minus its typical size for each open axis
+
+_shape_of = operator.attrgetter("shape")
 
 
 def _family_shape(shape: Shape, built: Shape) -> Shape:
@@ -43,7 +46,7 @@ class PlanCache:
 
     def find(self) -> tuple[Passes, Binding]:
         """The plan for the inputs' present shapes, with its tape bound to them."""
-        shapes = tuple([blob.shape for blob in self._inputs])
+        shapes = tuple(map(_shape_of, self._inputs))
         found = self._recent.get(shapes)
         if found is None or not found[0].tape.bind(found[1]):
             if len(self._recent) >= MOST_RECENT_SIZES:

@@ -70,7 +70,7 @@ class RangeRunner:
                     blob.values.defer(fetch, shape)
             for blob, shape in self._borrowers:
                 blob.resize(shape)
-            self.last.stamp()
+            self.last.time = now()
         if not (self._keeps_named or self._context.trains):
             self.last.watch_weights()
 

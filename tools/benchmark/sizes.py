@@ -54,10 +54,12 @@ def times(name, description, args):
 def memory(description, args):
     """Peak megabytes at the middle size alone, and after each count of sizes."""
     peaks, side = [], description[3]
-    for fixed, frames in ([side, side], COUNTS[0]), *((None, count) for count in COUNTS):
+    warm_ups = ([side, side], 1), (None, 100)  # a process that compiles kernels holds Numba's memory too
+    for fixed, frames in *warm_ups, ([side, side], COUNTS[0]), *((None, count) for count in COUNTS):
         with harness.Bench(type(args)(**vars(args) | {"seconds": 0})) as bench:
             job = ("size_jobs.job", harness.OURS, *description, fixed, frames)
             peaks.append(bench.measure("memory", {harness.OURS: job}, 1)[harness.OURS].megabytes)
+    peaks = peaks[len(warm_ups) :]
     return [*peaks, peaks[-1] / peaks[0]]
 
 
