@@ -118,7 +118,7 @@ class SyncedArray:
             self.reserve(count)
         if self._memory is None:
             self._memory = aligned_zeros(self._capacity)
-        array = self._memory[:count].reshape(shape)
+        array = (self._memory if count == self._capacity else self._memory[:count]).reshape(shape)
         if (provider := self._provider) is not None:
             own = self._provided_shape
             provider(array if own == shape else self._memory[: math.prod(own)].reshape(own))
