@@ -11,7 +11,9 @@ import numpy as np
 
 THREADS = len(os.sched_getaffinity(0))
 LEARNING_RATE, MOMENTUM, DECAY = 1e-4, 0.9, 5e-4  # as in architectures.solver_text
-STATISTICS = (0.01, 4, 1)  # BatchNorm's mean, variance and weight, which keep untrained activations finite
+# BatchNorm's mean, variance and weight, which keep untrained activations finite. Any other mean would outweigh them in
+# deep layers and leave only zeros, which caffelite skips.
+STATISTICS = (0, 4, 1)
 
 
 class Work:

@@ -92,6 +92,8 @@ class KernelPlan(Plan):
         first, *others = expr.operands
         if expr.name == "mul":
             return self.density(first) * self.density(others[0])
+        if expr.name == "minimum" and isinstance(others[0], float | int) and others[0] > 0:
+            return self.density(first)
         if expr.name == "maximum" and _is_zero(others[0]):
             return 0.5
         if expr.name == "where" and _is_zero(others[1]) and isinstance(first, Formula):

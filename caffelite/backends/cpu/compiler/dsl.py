@@ -251,13 +251,13 @@ def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
     return combine(vector.lane(0), vector.lane(1))
 
 
-def as_bits(conditions: Value) -> Value:
-    """64 conditions as one integer."""
-    return Value(builder.bitcast(conditions.ir, I64))
+def nonzero_bits(values: Pointer, count: Value) -> Value:
+    """A word that marks which of the first 1 to 64 values are not zero. It loads all 64."""
+    return Value(builder.bitcast(values.load(64).differs(0.0).ir, I64)) & (constant(-1) >> (64 - count))
 
 
-def lowest_bit(bits: Value) -> Value:
-    return intrinsic("llvm.cttz.i64", I64, bits.ir, ir.IntType(1)(1))
+def bit_count(bits: Value) -> Value:
+    return intrinsic("llvm.ctpop.i64", I64, bits.ir)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
@@ -304,6 +304,14 @@ def spans(total: Any, size: Any, start: Any = 0) -> Iterator[tuple[Value, Value]
     """The start and length of each piece of at most `size`."""
     for first in loop(start, total, size):
         yield first, least(total - first, size)
+
+
+def set_bits(bits: Value) -> Iterator[Value]:
+    """A loop over the positions of a word's ones, from the lowest."""
+    left = Variable(bits)
+    with while_(lambda: left.value.differs(0)):
+        yield intrinsic("llvm.cttz.i64", I64, left.value.ir, ir.IntType(1)(1))
+        left.value &= left.value - 1
 
 
 def share(total: Any, parts: Any, index: Value) -> tuple[Value, Value]:

@@ -6,9 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
-from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, least, select, spans
+from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, select, spans, when
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
+from caffelite.backends.cpu.kernels import sparse_tiles
 from caffelite.backends.cpu.kernels.epilogue import Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.tiles import DELIVERED_FLOATS, Packing, Tiles, Upcoming, multiply_tiles, pack_panels
@@ -17,7 +18,7 @@ from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
 from caffelite.backends.cpu.target import LANES, LEVEL2, LINE, PANEL, TILE_ROWS, even_size, staggered, task_count
 from caffelite.blob import Shape
-from caffelite.ir.sizes import ceil_div, deferred, rank, round_up
+from caffelite.ir.sizes import ceil_div, deferred, most, rank, round_up
 from caffelite.ir.tensor import Tensor
 from caffelite.support import cores
 
@@ -69,11 +70,11 @@ class Task(NamedTuple):
     first_k: Value
     end_k: Value
 
-    def tiles(self, k: Value, depth: Value, sums: Pointer, epilogue: Epilogue, **operands: Any) -> Pointer:
+    def tiles(self, k: Value, depth: Value, sums: Pointer, epilogue: Epilogue, **operands: Any) -> Tiles:
         """The arguments of `multiply_tiles` for one block of depth. The last block delivers."""
         is_last, blocking = (k + depth).equals(self.end_k), self.blocking
         function, streams = (select(is_last, field, 0) for field in (epilogue.function, epilogue.stream_count))
-        record = Tiles(
+        return Tiles(
             rows=self.rows,
             depth=depth,
             columns=self.columns,
@@ -86,7 +87,6 @@ class Task(NamedTuple):
             slot=self.row_part,
             **operands,
         )
-        return dsl.write_record(record)
 
 
 class Product(NamedTuple):
@@ -99,32 +99,41 @@ class Product(NamedTuple):
     blocking: Blocking
     fetches_left: Int
     multiply: Int
+    multiply_sparse: Int  # or 0. Each task takes it if its own rows have enough zeros.
     epilogue: Epilogue
+
+
+def _tiles(job: Product, task: Task, k: Value, depth: Value, scratch: Pointer) -> Tiles:
+    blocking = job.blocking
+    next_column = select(task.column + task.columns < blocking.columns, blocking.block_columns, -task.column)
+    next_task = next_column * blocking.depth - (k - task.first_k) * PANEL
+    distance = select((k + depth).equals(task.end_k), next_task, depth * PANEL)
+    return task.tiles(
+        k,
+        depth,
+        scratch,
+        job.epilogue,
+        a=job.a + task.group * job.a_group,
+        row_offsets=job.row_offsets + task.row,
+        depth_offsets=job.depth_offsets + k,
+        b=job.panels + task.group * job.panels_group + task.column * blocking.depth,
+        b_depth=blocking.depth,
+        b_start=k,
+        upcoming=Upcoming(distance, job.panels + blocking.groups * job.panels_group, left=job.fetches_left),
+    )
 
 
 @kernel(Product)
 def multiply_blocks(job: Product, index: Value, scratch: Pointer) -> None:
-    blocking, task = job.blocking, job.blocking.task(index)
-    next_column = select(task.column + task.columns < blocking.columns, blocking.block_columns, -task.column)
-    end = job.panels + blocking.groups * job.panels_group
-    for k, depth in spans(task.end_k, blocking.block_depth, task.first_k):
-        next_task = next_column * blocking.depth - (k - task.first_k) * PANEL
-        tiles = task.tiles(
-            k,
-            depth,
-            scratch,
-            job.epilogue,
-            a=job.a + task.group * job.a_group,
-            row_offsets=job.row_offsets + task.row,
-            depth_offsets=job.depth_offsets + k,
-            b=job.panels + task.group * job.panels_group + task.column * blocking.depth,
-            b_depth=blocking.depth,
-            b_start=k,
-            upcoming=Upcoming(
-                select((k + depth).equals(task.end_k), next_task, depth * PANEL), end, left=job.fetches_left
-            ),
-        )
-        dsl.call(job.multiply, tiles)
+    task, skips_zeros = job.blocking.task(index), Variable(0)
+    with when(job.multiply_sparse.differs(0)):
+        whole = _tiles(job, task, task.first_k, task.end_k - task.first_k, scratch)
+        with when(sparse_tiles.has_enough_zeros(whole)):
+            dsl.call(job.multiply_sparse, dsl.write_record(whole))
+            skips_zeros.value = 1
+    with when(skips_zeros.value.equals(0)):
+        for k, depth in spans(task.end_k, job.blocking.block_depth, task.first_k):
+            dsl.call(job.multiply, dsl.write_record(_tiles(job, task, k, depth, scratch)))
 
 
 def product_cycles(groups: int, rows: int, depth: int, columns: int) -> float:
@@ -181,10 +190,13 @@ def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[
     return *blocking[4:], blocking.tasks, blocking.sums_size(kept_rows)
 
 
-def multiply(plan: KernelPlan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1) -> None:
+def multiply(
+    plan: KernelPlan, a: Matrices, b: Matrices, result: Tensor, axes: Shape, parts: int = 1, skips_zeros: bool = False
+) -> None:
     """`result` = a b, with the groups side by side along the result's column `axes`.
 
     With several `parts`, the depth is cut into that many, and their products lie one below another.
+    `skips_zeros` allows the sparse tile, which must suit the operands.
     """
     size, panels = (*a.shape, b.shape[2]), packed(plan, b)
 
@@ -194,7 +206,8 @@ def multiply(plan: KernelPlan, a: Matrices, b: Matrices, result: Tensor, axes: S
         left = view, view.strides[0], a.row_offsets(), a.column_offsets()
         fetches_left = int(view.is_innermost(-1) and rank(view.shape[-1]) >= LINE)  # in whole lines
         right, epilogue = (panels, panels.strides[0]), fused.epilogue(blocking.row_parts)
-        job = Product(*left, *right, blocking, fetches_left, multiply_tiles.address(False), epilogue)
-        return [Call(multiply_blocks.address(), job, tasks, scratch)]
+        sparse = sparse_tiles.multiply_sparse_tiles.address() if skips_zeros else 0
+        job = Product(*left, *right, blocking, fetches_left, multiply_tiles.address(False), sparse, epilogue)
+        return [Call(multiply_blocks.address(), job, tasks, most(scratch, skips_zeros * sparse_tiles.SUMS_SIZE))]
 
     plan.native(lower, [a.view, panels], [result], axes)

@@ -68,13 +68,10 @@ class Compression(NamedTuple):
 
 def _append_nonzero(pairs: Pointer, end: Variable, values: Pointer, count: Value) -> None:
     for first, length in spans(count, 64):
-        flags = dsl.as_bits((values + first).load(64).differs(0.0))
-        left = Variable(flags & (dsl.constant(-1) >> (64 - length)))
-        with dsl.while_(lambda: left.value.differs(0)):  # noqa: B023
-            k = first + dsl.lowest_bit(left.value)
+        for bit in dsl.set_bits(dsl.nonzero_bits(values + first, length)):
+            k = first + bit
             pairs[end.value], pairs[end.value + 1] = values[k], k.convert("trunc", I32).convert("bitcast", F32)
             end.value += 2
-            left.value &= left.value - 1
 
 
 def _pair(pairs: Pointer, position: Value) -> tuple[Value, Value]:

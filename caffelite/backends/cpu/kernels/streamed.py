@@ -90,7 +90,7 @@ def multiply_streamed_blocks(job: Streamed, index: Value, scratch: Pointer) -> N
             b_depth=depth,
             upcoming=Upcoming(addresses=addresses, count=count.value),
         )
-        dsl.call(job.multiply, tiles)
+        dsl.call(job.multiply, dsl.write_record(tiles))
 
 
 def _independent_blocks(a: Matrices, b: Matrices) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from caffelite.backends.cpu.kernel_plan import KernelPlan
-from caffelite.backends.cpu.kernels import depthwise, winograd, winograd_gradient
+from caffelite.backends.cpu.kernels import depthwise, sparse_tiles, winograd, winograd_gradient
 from caffelite.backends.cpu.kernels.gemm import multiply
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.sliding import depthwise_weight_gradient, slide
@@ -103,7 +103,8 @@ def _convolve_groups(plan: KernelPlan, op: Conv, weights: Tensor, window: Window
     else:
         unfolded, order = _unfolded(plan, op.x, window, result.shape[2:], groups)
         filters = Matrices(weights.transpose(0, *(2 + axis for axis in order), 1), weights.ndim - 1)
-        multiply(plan, unfolded, filters, result, (1,))
+        may_skip = plan.density(op.x) < 1 and op.accuracy != "exact" and sparse_tiles.suits(unfolded, outputs)
+        multiply(plan, unfolded, filters, result, (1,), skips_zeros=may_skip)
 
 
 def convolve(plan: KernelPlan, op: Conv) -> None:
