@@ -61,3 +61,17 @@ def test_a_pixel_that_is_not_finite_reaches_its_own_outputs_alone():
     x[0, 70, 3, 4], x[0, 0, 23, 23] = np.nan, np.inf
     got, _ = rectify_and_convolve(x, w)
     assert np.array_equal(np.isfinite(got), np.broadcast_to(np.isfinite(x).all(1, keepdims=True), got.shape))
+
+
+@seeded
+@given(st.integers(64, 420), st.integers(128, 700), st.integers(1, 30), st.sampled_from([-9.0, 0.0, 1.5]))
+@example(64, 128, 200, 0.0)
+def test_weight_gradient_of_a_rectified_input(channels, outputs, height, threshold):
+    x, dy = normal(2, channels, height, 7) - threshold, normal(2, outputs, height, 7, seed=1)
+
+    def record(plan, x, dy):
+        x = ir.maximum(plan.channels_last(x), 0)
+        return plan.weight_gradient(plan.compute(x * x), dy, POINTWISE, 1)  # which counts as a quarter full
+
+    want = np.einsum("nchw,nohw->oc", np.maximum(x, 0).astype(float) ** 2, dy.astype(float), optimize=True)
+    assert_close(run(record, x, dy), want[..., None, None])

@@ -11,12 +11,14 @@ A block of the panels stays in L1 while the left rows stream past it, which is t
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import reduce
+from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
 from caffelite.backends.cpu.compiler.dsl import Pointer, Value, Variable, least, loop, select, spans, when
 from caffelite.backends.cpu.compiler.jit import kernel
-from caffelite.backends.cpu.kernels.epilogue import Block
+from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.tiles import Tiles, panel_width
 from caffelite.backends.cpu.target import LANES, LINE, PANEL, TARGET, TILE_ROWS, TILE_VECTORS
@@ -29,6 +31,17 @@ DELIVERED_ROWS = 4 * HEIGHT
 LEAST_ROWS = 24  # to pay for bringing a block of the panels into L1
 LEAST_COLUMNS = 128  # to pay for finding the zeros
 SAMPLED_ROWS = 4
+
+Panels = list[tuple[Pointer, Value]]  # each one's corner and pitch
+
+
+class Operands(NamedTuple):
+    """Where one block of depth lies. This exists only while a kernel is being emitted."""
+
+    row: Callable[[Value], Pointer]  # of the left operand, by its index
+    panels: Panels
+    depth: Value
+    fetch: Callable[[Value, Value], None]  # prefetches a share of the next block, given its index and the count
 
 
 def suits(a: Matrices, columns: int) -> bool:
@@ -48,14 +61,11 @@ def has_enough_zeros(job: Tiles) -> Value:
     return (job.rows >= LEAST_ROWS) & (count.value * 100 <= job.depth * (SAMPLED_ROWS * most_percent))
 
 
-def _tile(
-    rows: list[Pointer], marks: list[Value], panels: list[tuple[Pointer, Value]], c: Pointer, adds: Value
-) -> None:
-    """`panels` has each one's corner and pitch."""
+def _tile(rows: list[Pointer], marks: list[Value], panels: Panels, c: Pointer, is_first: Value) -> None:
     cells = [[c + (m * WIDTH + n * LANES) for n in range(len(panels) * TILE_VECTORS)] for m in range(HEIGHT)]
     sums = [[Variable(dsl.zeros()) for _ in line] for line in cells]
     pairs = [pair for lines in zip(cells, sums) for pair in zip(*lines)]
-    with when(adds):
+    with when(is_first.equals(0)):
         for cell, total in pairs:
             total.value = cell.load()
     for members in range(1, 1 << HEIGHT):
@@ -72,37 +82,48 @@ def _tile(
         cell.store(total.value)
 
 
-def _multiply_block(job: Tiles, top: Value, end: Value, column: Value, k: Value) -> None:
-    """One block of depth, for the rows from `top` up to `end` and the two panels from `column`."""
-    depth, columns = least(job.depth - k, BLOCK_DEPTH), least(job.columns - column, WIDTH)
-    is_last, left = (k + depth).equals(job.depth), job.a + job.depth_offsets[k]
-    pitches = [panel_width(job.columns - column - offset) for offset in (0, PANEL)]
-    panels = [(job.b + (column + i * PANEL) * job.b_depth + k * pitch, pitch) for i, pitch in enumerate(pitches)]
-    ahead = select(is_last, WIDTH * job.b_depth - k * PANEL, BLOCK_DEPTH * PANEL)
-    ahead = select((panels[0][0] + ahead).address < job.upcoming.end.address, ahead, 0)
-    fetched, share = Variable(0), dsl.constant(BLOCK_DEPTH * PANEL * HEIGHT) // (end - top) + 1
+def multiply_block(operands: Operands, block: Block, epilogue: Epilogue, is_first: Value, is_last: Value) -> None:
+    """Add one block of depth to the sums, which `block` places in the result. The last one delivers them."""
+    tiles = (block.rows + (HEIGHT - 1)) // HEIGHT
 
     def rows_from(first: Value) -> list[Pointer]:
-        return [left + job.row_offsets[least(first + m, end - 1)] for m in range(HEIGHT)]
+        return [operands.row(least(first + m, block.rows - 1)) for m in range(HEIGHT)]
 
     # A tile's marks are found one tile early, so that its branches need not wait for memory.
-    upcoming = [Variable(dsl.nonzero_bits(row, depth)) for row in rows_from(top)]
-    for batch, count in spans(end, DELIVERED_ROWS, top):
-        sums = job.c + select(job.depth > BLOCK_DEPTH, (batch - top) * WIDTH, 0)
+    upcoming = [Variable(dsl.nonzero_bits(row, operands.depth)) for row in rows_from(dsl.constant(0))]
+    for batch, count in spans(block.rows, DELIVERED_ROWS):
+        sums = block.source + select(is_first & is_last, 0, batch * WIDTH)
         for first in loop(batch, batch + count, HEIGHT):
-            marks = [select(first + m < end, each.value, 0) for m, each in enumerate(upcoming)]
+            marks = [select(first + m < block.rows, each.value, 0) for m, each in enumerate(upcoming)]
             for each, row in zip(upcoming, rows_from(first + HEIGHT)):
-                each.value = dsl.nonzero_bits(row, depth)
-            for offset in loop(fetched.value, least(fetched.value + share, BLOCK_DEPTH * PANEL), LINE):
-                for corner, _ in panels:
-                    (corner + ahead + offset).prefetch()
-                fetched.value = offset + LINE
+                each.value = dsl.nonzero_bits(row, operands.depth)
+            operands.fetch(first // HEIGHT, tiles)
             with when(is_last):
-                job.epilogue.prefetch(job.row + first, HEIGHT, job.column + column, columns)
-            for is_pair in dsl.either(columns > PANEL):
-                _tile(rows_from(first), marks, panels[: 1 + is_pair], sums + (first - batch) * WIDTH, k > 0)
+                epilogue.prefetch(block.row + first, HEIGHT, block.column, block.columns)
+            for is_pair in dsl.either(block.columns > PANEL):
+                _tile(rows_from(first), marks, operands.panels[: 1 + is_pair], sums + (first - batch) * WIDTH, is_first)
         with when(is_last):
-            job.epilogue.deliver(Block(job.row + batch, count, job.column + column, columns, job.slot, sums, WIDTH))
+            epilogue.deliver(block._replace(row=block.row + batch, rows=count, source=sums))
+
+
+def panels_at(b: Pointer, b_depth: Value, columns: Value, k: Any) -> Panels:
+    """From step `k` on, of packed panels that have this many columns left."""
+    pitches = [panel_width(columns - offset) for offset in (0, PANEL)]
+    return [(b + i * PANEL * b_depth + k * pitch, pitch) for i, pitch in enumerate(pitches)]
+
+
+def _operands(job: Tiles, top: Value, column: Value, k: Value, depth: Value) -> Operands:
+    left = job.a + job.depth_offsets[k]
+    panels = panels_at(job.b + column * job.b_depth, job.b_depth, job.columns - column, k)
+    ahead = select(k + depth < job.depth, BLOCK_DEPTH * PANEL, WIDTH * job.b_depth - k * PANEL)
+    ahead = select((panels[0][0] + ahead).address < job.upcoming.end.address, ahead, 0)
+
+    def fetch(index: Value, count: Value) -> None:
+        for line in loop(*dsl.share(BLOCK_DEPTH * PANEL // LINE, count, index)):
+            for corner, _ in panels:
+                (corner + ahead + line * LINE).prefetch()
+
+    return Operands(lambda row: left + job.row_offsets[top + row], panels, depth, fetch)
 
 
 @kernel(Tiles)
@@ -111,6 +132,8 @@ def multiply_sparse_tiles(job: Tiles, task: Value, scratch: Pointer) -> None:
     parts = (job.rows + (MOST_KEPT_ROWS - 1)) // MOST_KEPT_ROWS
     for part in loop(parts):
         top, end = dsl.share(job.rows, parts, part)
-        for column in loop(0, job.columns, WIDTH):
-            for k in loop(0, job.depth, BLOCK_DEPTH):
-                _multiply_block(job, top, end, column, k)
+        for column, columns in spans(job.columns, WIDTH):
+            block = Block(job.row + top, end - top, job.column + column, columns, job.slot, job.c, WIDTH)
+            for k, depth in spans(job.depth, BLOCK_DEPTH):
+                operands = _operands(job, top, column, k, depth)
+                multiply_block(operands, block, job.epilogue, k.equals(0), (k + depth).equals(job.depth))

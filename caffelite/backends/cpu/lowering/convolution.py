@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from caffelite.backends.cpu.kernel_plan import KernelPlan
-from caffelite.backends.cpu.kernels import depthwise, sparse_tiles, winograd, winograd_gradient
+from caffelite.backends.cpu.kernels import depthwise, sparse_gradient, sparse_tiles, winograd, winograd_gradient
 from caffelite.backends.cpu.kernels.gemm import multiply
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.sliding import depthwise_weight_gradient, slide
@@ -147,10 +147,13 @@ def weight_gradient(plan: KernelPlan, op: ConvWeightGradient) -> None:
             plan.assign(result, fold(plan, by_phase, phases, Tensor.empty(result.shape, channels_last(4))))
     else:
         (unfolded, order), gradients = _unfolded(plan, x, window, dy.shape[2:], groups), _pixel_rows(plan, dy, groups)
-        if window.taps == groups == 1 and fills_threads(gradients.T, unfolded):
+        if window.taps == groups == 1 and sparse_gradient.pays(unfolded, gradients, plan.density(x)):
+            partials = sparse_gradient.partial_gradients(plan, unfolded, gradients)
+        elif window.taps == groups == 1 and fills_threads(gradients.T, unfolded):
             multiply_streamed(plan, gradients.T, unfolded, result, tuple(range(1, result.ndim)))
             return
-        partials = partial_products(plan, unfolded.T, gradients)
+        else:
+            partials = partial_products(plan, unfolded.T, gradients)
         steps = [outputs * step for step in Tensor.empty(result.shape[1:], order).strides]
         add_transposed(
             plan, partials.view((partials.shape[0], *result.shape), (partials.strides[0], 1, *steps)), result
