@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakMethod
 
-from caffelite.blob import Array, SyncedArray
+from caffelite.blob import Array, SyncedArray, now
 from caffelite.errors import CaffeError, require
 from caffelite.ir import Buffer, Tensor
 from caffelite.ir.backend import Backend, Program
@@ -92,6 +92,7 @@ class LastPass(Outcome):
         self._is_watching &= weights is self._weights
         self._programs, self.kept, self._weights = programs, kept, weights
         self._checksums.clear()
+        self.time = now()  # already, since a blob whose view is held is fetched before the pass ends
 
     def watch_weights(self) -> None:
         """Have `before_change` called for each weight."""
