@@ -27,7 +27,7 @@ class RangeRunner:
         self._context, self.start, self.end = context, start, end
         instances = [each for each in context.instances[start:end] if isinstance(each.layer, PlannedLayer)]
         layers = [each.layer for each in instances if isinstance(each.layer, PlannedLayer)]
-        self.hooks = [x.before_forward for x in layers if type(x).before_forward is not PlannedLayer.before_forward]
+        self.hooks = [x.before_forward for x in layers if x.needs_before_forward]
         self._keeps_saved = context.trains or not all(layer.repeatable for layer in layers)
         self._keeps_named = context.observable and self._keeps_saved
         is_read_first: dict[Blob, bool] = {}

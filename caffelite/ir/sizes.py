@@ -57,6 +57,8 @@ class Tape:
 
     def bind(self, binding: Binding) -> bool:
         """Take the steps that the binding lacks. If no guard fails, it becomes the one that sizes stand for."""
+        if binding is self.binding:  # it took each step as that was recorded
+            return True
         values = binding.values
         if len(values) < len(self._blank) or binding.steps_done < len(self._steps):
             values += self._blank[len(values) :]

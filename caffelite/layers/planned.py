@@ -54,6 +54,10 @@ class PlannedLayer(BaseLayer):
         """Floating-point operations of a forward pass by the direct method, for layers that products dominate."""
         return 0
 
+    @property
+    def needs_before_forward(self) -> bool:
+        return type(self).before_forward is not PlannedLayer.before_forward
+
     def before_forward(self) -> None:
         """Runs before each pass, but not when values of the last pass are derived again."""
 
@@ -103,6 +107,10 @@ class Stochastic(PlannedLayer):
         self.key = Tensor.of([0, 0], np.int32)
         renew_when_forked(self)
         self._key_bits = self.key.array().view(np.uint64)
+
+    @property
+    def needs_before_forward(self) -> bool:
+        return type(self).before_forward is not PlannedLayer.before_forward
 
     def before_forward(self) -> None:
         state = self.seed + (self.passes + (self.rank << 40)) * 0x9E3779B97F4A7C15

@@ -84,9 +84,9 @@ class _Pools(Stochastic):
         super().__init__(message)
         self.method, self.draws = method, method == PoolingParameter.STOCHASTIC and message.phase == TRAIN
 
-    def before_forward(self) -> None:
-        if self.draws:
-            super().before_forward()
+    @property
+    def needs_before_forward(self) -> bool:
+        return self.draws
 
     def get_state(self) -> Any:
         return super().get_state() if self.draws else None
