@@ -108,10 +108,6 @@ class Stochastic(PlannedLayer):
         renew_when_forked(self)
         self._key_bits = self.key.array().view(np.uint64)
 
-    @property
-    def needs_before_forward(self) -> bool:
-        return type(self).before_forward is not PlannedLayer.before_forward
-
     def before_forward(self) -> None:
         state = self.seed + (self.passes + (self.rank << 40)) * 0x9E3779B97F4A7C15
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64

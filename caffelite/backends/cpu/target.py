@@ -27,10 +27,18 @@ class InstructionSet:
     most_tile_density: float  # the same for a convolution, whose weights are packed for the dense tile anyway
 
 
-AVX512 = InstructionSet(16, 32, 6, 4, memory_cycles=0.5, most_density=0.3, most_tile_density=0.65)
-AVX = InstructionSet(8, 16, 6, 2, memory_cycles=1, most_density=0.5, most_tile_density=0.5)
-SSE = InstructionSet(4, 16, 6, 2, memory_cycles=2, most_density=0.5, most_tile_density=0.4)
-NEON = InstructionSet(4, 32, 6, 4, memory_cycles=2, most_density=0.5, most_tile_density=0.4)
+AVX512 = InstructionSet(
+    lanes=16, registers=32, tile_rows=6, tile_vectors=4, memory_cycles=0.5, most_density=0.3, most_tile_density=0.65
+)
+AVX = InstructionSet(
+    lanes=8, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=1, most_density=0.5, most_tile_density=0.5
+)
+SSE = InstructionSet(
+    lanes=4, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=2, most_density=0.5, most_tile_density=0.4
+)
+NEON = InstructionSet(
+    lanes=4, registers=32, tile_rows=6, tile_vectors=4, memory_cycles=2, most_density=0.5, most_tile_density=0.4
+)
 
 
 @dataclass(frozen=True)
