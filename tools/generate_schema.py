@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from grpc_tools import protoc
 
@@ -29,7 +30,7 @@ def compile_schema() -> tuple[bytes, str]:
         for field in message.field:
             field.ClearField("json_name")
             if field.type == field.TYPE_FLOAT and field.HasField("default_value"):
-                field.default_value = f"{float(field.default_value):.6g}"
+                field.default_value = str(np.float32(field.default_value)).removesuffix(".0")
     return schema.SerializeToString(deterministic=True), stub
 
 

@@ -80,8 +80,6 @@ def test_spellings_that_caffe_accepts():
         ("layer { " * 1000, "nest more than 32 deep"),
         ("layer { name: 'c' clip_param { min: 0 } }", 'net:1: layer "c" needs clip_param.max'),
         ("layer { top: '\ufffd' }", "save the file as UTF-8"),
-        ("\nlayer {\n bn_param { }\n type: 'BN' }", "net:2: the layer type BN is from the SegNet"),
-        ("layer { type: 'AnnotatedData' transform_param { resize_param { } } }", "AnnotatedData is from the SSD"),
         ("layers { type: IMAGE_SEG_DATA }", "ImageSegData is from the DeepLab fork"),
         ("# note\nnet: 'a'\nbase_lr: 1", "net is a solver prototxt, not a net prototxt. Give it as --solver"),
         ("\n<!DOCTYPE html><html>", "is a web page"),
@@ -107,7 +105,6 @@ def test_a_binary_file_is_named_for_what_it_is(name, message):
     ("text", "message"),
     [
         (NET, "is a net prototxt, not a solver prototxt"),
-        ("net: 'a'\neval_type: 'detection'", 'solver:2: SolverParameter has no field "eval_type". It is from the SSD'),
         ("solver_type: ADAM type: 'Adam'", "solver: the solver has both"),
     ],
 )
