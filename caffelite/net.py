@@ -13,7 +13,7 @@ from caffelite.blob import Array, Blob, BlobVec
 from caffelite.errors import CaffeError, located, require
 from caffelite.execution.batches import batches, joined, leading
 from caffelite.execution.engine import Engine, LayerCallback
-from caffelite.formats.prototxt import NetFile, net_from_message, read_net
+from caffelite.formats.prototxt import NetFile, net_from_message, read_net, with_fork
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import write_weights, write_weights_hdf5
 from caffelite.graph.phases import net_state
@@ -26,6 +26,7 @@ class Net:
 
     `model` may also be a NetParameter. `inputs` gives shapes to blobs that the file reads but does not declare.
     With `observable=False`, passes keep only the outputs and what `forward(blobs=...)` names, to save memory.
+    `fork` names the fork that the file was written for, where a layer type has several meanings.
     """
 
     def __init__(
@@ -38,13 +39,14 @@ class Net:
         weights: PathLike | bytes | None = None,
         inputs: Mapping[str, Sequence[int]] | None = None,
         observable: bool = True,
+        fork: str | None = None,
     ) -> None:
         if arguments and isinstance(arguments[0], (str, bytes, os.PathLike)):
             weights, arguments = arguments[0], arguments[1:]
         require(len(arguments) <= 4, "Net takes a model, a phase, a level, stages and weights")
         settings: list[Any] = [phase, level, stages, weights]
         phase, level, stages, weights = [*arguments, *settings[len(arguments) :]]
-        file = net_file(network_file)
+        file = net_file(network_file, fork)
         self.engine = engine = Engine(file, net_state(file.message, phase, level, stages), inputs or {}, observable)
         self.name, self.phase = file.message.name, phase
         self.layers: list[Any] = [instance.layer.public for instance in engine.instances]
@@ -241,7 +243,7 @@ class Net:
             write_weights_hdf5(os.fsdecode(filename), self.name, self.engine.stored_layers())
 
 
-def net_file(model: PathLike | NetParameter | NetFile) -> NetFile:
+def net_file(model: PathLike | NetParameter | NetFile, fork: str | None = None) -> NetFile:
     if isinstance(model, NetParameter):
-        return net_from_message(model, model.name or "the net")
-    return model if isinstance(model, NetFile) else read_net(os.fsdecode(model))
+        model = net_from_message(model, model.name or "the net")
+    return with_fork(model if isinstance(model, NetFile) else read_net(os.fsdecode(model)), fork)

@@ -36,9 +36,10 @@ def summarize(
     level: int | None = None,
     stages: Sequence[str] | None = None,
     inputs: Mapping[str, Sequence[int]] | None = None,
+    fork: str | None = None,
 ) -> list[LayerSummary]:
     """The file's own layers, without automatic splits. `inputs` gives shapes to inputs and to data layers' tops."""
-    file, inputs = copy.deepcopy(net_file(model)), inputs or {}
+    file, inputs = copy.deepcopy(net_file(model, fork)), inputs or {}
     state, types = net_state(file.message, phase, level, stages), {}
     for layer, line in zip(file.message.layer, file.places):
         with located(f'{line}: layer "{layer.name}"'):

@@ -15,9 +15,14 @@ def comma_list(text: str) -> list[str]:
     return [part for part in text.split(",") if part]
 
 
+def add_fork_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fork", help="the fork that the net was written for, such as hed, textboxes or faceboxes")
+
+
 def add_net_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", type=comma_list, default=[], help="the net's stages, separated by commas")
     parser.add_argument("--level", type=int, help="the net's level")
+    add_fork_flag(parser)
     parser.add_argument("--gpu", help="accepted; nets run on the CPU")
 
 
@@ -63,7 +68,8 @@ def add_deploy_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def deployed_net(args: argparse.Namespace) -> Net:
-    from caffelite.net import Net
+    from caffelite.net import Net, net_file
     from caffelite.proto.caffe_pb2 import TEST
 
-    return Net(args.model, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)
+    file = net_file(args.model, args.fork)
+    return Net(file, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)

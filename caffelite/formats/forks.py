@@ -1,6 +1,13 @@
-"""Layers and settings of Caffe's forks that caffelite lacks, so that an error can say where they come from."""
+"""The forks that a net may name, and their layers and settings that caffelite lacks, so that errors can say so."""
 
 from __future__ import annotations
+
+from caffelite.errors import require, suggestion
+
+FORKS = (
+    "bvlc", "ssd", "refinedet", "textboxes", "faceboxes", "opencv", "hed", "segnet", "pspnet", "deeplab", "yolo",
+    "nvidia", "intel",
+)  # fmt: skip
 
 SSD = "SSD (weiliu89/caffe)"
 
@@ -27,6 +34,13 @@ MISSING_SOLVER_FIELDS: dict[str, str] = dict.fromkeys(
 )
 
 _BY_V1_NAME = {name.upper(): name for name in MISSING_LAYERS}
+
+
+def fork_name(fork: str) -> str:
+    """The name as a layer's `fork` field has it."""
+    name = str(fork).lower()
+    require(name in FORKS, f'fork is "{fork}"; it must be one of {", ".join(FORKS)}.{suggestion(name, FORKS)}')
+    return name
 
 
 def missing_layer(layer_type: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 from google.protobuf import text_format
@@ -9,6 +10,7 @@ from google.protobuf.message import Message
 
 from caffelite.errors import CaffeError, located
 from caffelite.formats.atomic import atomic_path
+from caffelite.formats.forks import fork_name
 from caffelite.formats.kinds import HEAD_BYTES, Kind, identify, wrong_kind
 from caffelite.formats.syntax import parse_text
 from caffelite.formats.text import PathLike, decode, open_input, read_limited
@@ -39,8 +41,18 @@ def parse_net(text: str, source: str) -> NetFile:
 
 def net_from_message(message: NetParameter, source: str) -> NetFile:
     """The message stays as it is, and may come from any package's copy of the schema."""
-    copy = NetParameter.FromString(message.SerializePartialToString())
-    return _upgraded(copy, [source] * (len(copy.layer) + len(copy.layers)), source, source)
+    own = NetParameter.FromString(message.SerializePartialToString())
+    return _upgraded(own, [source] * (len(own.layer) + len(own.layers)), source, source)
+
+
+def with_fork(file: NetFile, fork: str | None) -> NetFile:
+    """The net, with each layer that names no fork marked as this one's. Nets made from its layers keep the mark."""
+    if not fork:
+        return file
+    name, marked = fork_name(fork), copy.deepcopy(file)
+    for layer in marked.message.layer:
+        layer.fork = layer.fork or name
+    return marked
 
 
 def read_solver(path: PathLike) -> SolverParameter:
@@ -71,6 +83,9 @@ def _upgraded(message: NetParameter, places: list[str], source: str, input_place
         if not layer.IsInitialized():
             missing = layer.FindInitializationErrors()  # type: ignore[attr-defined]
             raise CaffeError(f'{place}: layer "{layer.name}" needs {" and ".join(missing)}')
+        if layer.fork:
+            with located(f'{place}: layer "{layer.name}"'):
+                layer.fork = fork_name(layer.fork)
         # Different names in an unknown encoding could decode alike, and would then be taken for one blob.
         if any("\ufffd" in top for top in layer.top):
             raise CaffeError(f"{place}: the name of a top is not valid UTF-8; save the file as UTF-8")

@@ -14,7 +14,7 @@ from caffelite.support.log import log
 _V1_TYPES = {
     "NONE": "", "ABSVAL": "AbsVal", "ARGMAX": "ArgMax", "BNLL": "BNLL", "HDF5_DATA": "HDF5Data",
     "HDF5_OUTPUT": "HDF5Output", "IM2COL": "Im2col", "LRN": "LRN", "MVN": "MVN", "RELU": "ReLU",
-    "SOFTMAX_LOSS": "SoftmaxWithLoss", "TANH": "TanH",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss", "TANH": "TanH", "RELU6": "ReLU6",
 }  # fmt: skip
 _V1_PARAM_LISTS = {
     "param": "name",
@@ -23,7 +23,12 @@ _V1_PARAM_LISTS = {
     "weight_decay": "decay_mult",
 }
 _TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
-_DATA_SETTINGS = {"Data": "data_param", "ImageData": "image_data_param", "WindowData": "window_data_param"}
+_DATA_SETTINGS = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+    "ImageSegData": "image_data_param",
+}
 
 # Each V0 type's V1 type, and the V0 fields that move to that type's settings.
 _V0_TYPES = {
@@ -69,6 +74,11 @@ def upgrade_net(net: NetParameter, places: list[str], input_place: str) -> list[
         if layer.type == "BatchNorm" and len(layer.param) == 3:
             for spec in layer.param:  # statistics are never learned, whatever an old file says
                 spec.lr_mult = spec.decay_mult = 0
+    for layer, place in zip(net.layer, places, strict=True):
+        if (settings := layer.convolution_param).HasField("hole"):
+            require(not settings.dilation, f'{place}: layer "{layer.name}" has both hole and dilation; keep one')
+            settings.dilation.append(settings.hole)
+            settings.ClearField("hole")
     return places
 
 
@@ -147,6 +157,8 @@ def _from_v1(old: V1LayerParameter, new: LayerParameter) -> None:
                 setattr(spec, _V1_PARAM_LISTS[field.name], item)
         else:
             _assign(new, field.name, value)
+    if new.type == "Crop":  # BVLC's came after this format, so it is the one that lines its bottoms up by itself
+        new.fork = "hed"
     if new.type in _DATA_SETTINGS:
         settings = getattr(new, _DATA_SETTINGS[new.type])
         for name in filter(settings.HasField, _TRANSFORM_FIELDS):

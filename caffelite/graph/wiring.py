@@ -11,6 +11,7 @@ from caffelite.blob import Blob, BlobVec, Shape, require_valid
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.phases import is_included
+from caffelite.graph.positions import align_crops
 from caffelite.graph.splits import Entry, with_splits
 from caffelite.layers import layer_class
 from caffelite.layers.base import MANY, BaseLayer, EagerLayer
@@ -112,7 +113,9 @@ class Wiring:
         self.parameters: list[Parameter] = []
         self._shared: dict[str, Parameter] = {}
         self._unread: dict[str, None] = {}
-        for message, place in with_splits(_entries(file, state, inputs)):
+        entries = with_splits(_entries(file, state, inputs))
+        align_crops(entries)
+        for message, place in entries:
             if not message.HasField("phase"):
                 message.phase = state.phase
             with located(place):

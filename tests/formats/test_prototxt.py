@@ -80,7 +80,7 @@ def test_spellings_that_caffe_accepts():
         ("layer { " * 1000, "nest more than 32 deep"),
         ("layer { name: 'c' clip_param { min: 0 } }", 'net:1: layer "c" needs clip_param.max'),
         ("layer { top: '\ufffd' }", "save the file as UTF-8"),
-        ("layers { type: IMAGE_SEG_DATA }", "ImageSegData is from the DeepLab fork"),
+        ("layers { type: MAT_WRITE }", "MatWrite is from the DeepLab fork"),
         ("# note\nnet: 'a'\nbase_lr: 1", "net is a solver prototxt, not a net prototxt. Give it as --solver"),
         ("\n<!DOCTYPE html><html>", "is a web page"),
         ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),

@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> None:
 
     args.gpu = args.gpu or args.mode == "GPU"
     note_device(args)
-    net = Net(args.model, TEST, args.level, args.stage, args.weights, observable=False)
+    net = Net(args.model, TEST, args.level, args.stage, args.weights, observable=False, fork=args.fork)
     extract_features(net, args.blobs, args.databases, args.batches, args.backend, args.force)
     log.info("Successfully extracted the features!")

@@ -71,7 +71,9 @@ def run(args: argparse.Namespace) -> None:
     note_device(args)
     options = {name: getattr(args, name) for name in PASSED_ON.split()}
     with warnings_only(args):
-        result = finetune(**options, inputs=dict(args.input), stages=args.stage, after_epoch=_print_epoch)
+        result = finetune(
+            **options, inputs=dict(args.input), stages=args.stage, fork=args.fork, after_epoch=_print_epoch
+        )
     print(printable(f"To use the new net:\n  {shlex.join(_predict_command(result))} IMAGE..."))
 
 

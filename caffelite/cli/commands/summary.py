@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from caffelite.summary import summarize
 
     with warnings_only(args):
-        layers = summarize(args.model, Phase.Value(args.phase), args.level, args.stage, dict(args.input))
+        layers = summarize(args.model, Phase.Value(args.phase), args.level, args.stage, dict(args.input), args.fork)
     rows = [["Layer", "Type", "Top shape", "Parameters", "FLOPs", "Memory"]]
     for layer in layers:
         shapes = ", ".join(" x ".join(map(str, shape)) or "scalar" for shape in layer.tops.values())

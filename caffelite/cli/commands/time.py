@@ -44,7 +44,15 @@ def run(args: argparse.Namespace) -> None:
 
     require(args.iterations >= 1, f"--iterations is {args.iterations}; it must be at least 1")
     note_device(args)
-    net = Net(args.model, Phase.Value(args.phase), args.level, args.stage, inputs=dict(args.input), observable=False)
+    net = Net(
+        args.model,
+        Phase.Value(args.phase),
+        args.level,
+        args.stage,
+        inputs=dict(args.input),
+        observable=False,
+        fork=args.fork,
+    )
     for weights in args.weights:
         net.copy_from(weights)
     for name in net.inputs[:1]:

@@ -16,24 +16,49 @@ from caffelite.layers.settings import per_axis
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, PriorBoxParameter
 
+Box = tuple[float, float, float, float]  # the centre's shift along x and y, the width and the height, in pixels
 
-def _box_sizes(settings: PriorBoxParameter) -> list[tuple[float, float]]:
-    """The width and the height in pixels of each box at one position."""
-    small, large = settings.min_size, settings.max_size
-    require(small and min(small) > 0, "prior_box_param needs a min_size above 0")
-    require(len(large) in (0, len(small)), f"there are {len(large)} max_size values for {len(small)} of min_size")
-    require(all(a < b for a, b in zip(small, large)), "each max_size must be above its min_size")
+# FaceBoxes tiles each cell with its small squares: their centres' shifts along each axis, by their side.
+_DENSE_SHIFTS = {32: (-16, -8, 0, 8), 64: (-16, 0)}
+
+
+def _ratios(settings: PriorBoxParameter) -> list[float]:
+    """The aspect ratios other than 1."""
     ratios = [1.0]
     for ratio in settings.aspect_ratio:
         require(0 < ratio < math.inf, f"aspect_ratio is {ratio:g}; it must be finite and above 0")
         if all(abs(ratio - known) >= 1e-6 for known in ratios):
             ratios += [ratio, 1 / ratio] if settings.flip else [ratio]
-    sizes = []
+    return ratios[1:]
+
+
+def _boxes(settings: PriorBoxParameter, fork: str) -> list[Box]:
+    """The boxes at one position."""
+    small, large = list(settings.min_size), list(settings.max_size)
+    require(small and all(0 < size < math.inf for size in small), "prior_box_param needs a min_size above 0")
+    require(len(large) in (0, len(small)), f"there are {len(large)} max_size values for {len(small)} of min_size")
+    require(all(a < b < math.inf for a, b in zip(small, large)), "each max_size must be above its min_size")
+    if fork not in ("opencv", "textboxes"):  # SSD cuts sizes to whole numbers
+        small, large = ([math.floor(size) for size in sizes] for sizes in (small, large))
+    boxes: list[Box] = []
     for index, side in enumerate(small):
-        squares = [side, math.sqrt(side * large[index])] if large else [side]
-        sizes += [(square, square) for square in squares]
-        sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
-    return sizes
+        if fork == "faceboxes":
+            shifts = _DENSE_SHIFTS.get(int(side), (0,))
+            boxes += [(x, y, side - 1, side - 1) for y in shifts for x in shifts]
+        else:
+            boxes.append((0, 0, side, side))
+        if large:
+            boxes.append((0, 0, math.sqrt(side * large[index]), math.sqrt(side * large[index])))
+        boxes += [(0, 0, side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in _ratios(settings)]
+    return boxes
+
+
+def fork_hint(priors: int, predicted: float) -> str:
+    """A sentence to append where a net predicts more boxes than it has priors, as some forks' nets do without `fork`."""
+    if predicted <= priors:
+        return ""
+    fork, name = ("textboxes", "TextBoxes") if predicted == 2 * priors else ("faceboxes", "FaceBoxes")
+    return f'. If the net is from {name}, whose PriorBox makes more boxes, pass fork="{fork}" (--fork {fork})'
 
 
 def _width_and_height(settings: PriorBoxParameter, field: str) -> tuple[float, float] | None:
@@ -52,13 +77,17 @@ class PriorBox(PlannedLayer):
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.prior_box_param
-        self.sizes = np.array(_box_sizes(settings))
+        is_text = message.fork == "textboxes"  # which repeats each box half a cell lower, and clips by default
+        boxes = np.repeat(_boxes(settings, message.fork), 1 + is_text, axis=0)
+        self.count, self.clip = len(boxes), settings.clip if settings.HasField("clip") else is_text
         self.image = _width_and_height(settings, "img_size")
         self.step = _width_and_height(settings, "step")
         self.variance = list(settings.variance) or [0.1]
         require(len(self.variance) in (1, 4) and min(self.variance) > 0, "give 1 or 4 variances, all above 0")
+        shifts, halves = boxes[:, :2], boxes[:, 2:] / 2
         # For each corner value of the boxes at one position:
-        self._reach = Tensor.of(np.hstack([-self.sizes, self.sizes]).ravel() / 2)  # its distance from the centre
+        self._reach = Tensor.of(np.hstack([shifts - halves, shifts + halves]).ravel())  # its pixels from the centre
+        self._drop = Tensor.of(np.resize([0] * 4 + [0.5] * 4, self._reach.size)) if is_text else None  # and its cells
         self._is_x, self._variances = (Tensor.of(np.resize(own, self._reach.size)) for own in ([1, 0], self.variance))
 
     def differentiable(self, bottom: int) -> bool:
@@ -67,7 +96,7 @@ class PriorBox(PlannedLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         fits = all(len(shape) == 4 and shape[2] > 0 and shape[3] > 0 for shape in bottoms)
         require(fits, f"the bottoms must be a feature map and an image, each with 4 axes, not {bottoms}")
-        return [(1, 2, 4 * len(self.sizes) * math.prod(bottoms[0][2:]))]
+        return [(1, 2, 4 * self.count * math.prod(bottoms[0][2:]))]
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         """The top has one row of corners (left, top, right, bottom), and one of their variances."""
@@ -77,9 +106,11 @@ class PriorBox(PlannedLayer):
             (positions(count, axis, 4) + self.settings.offset) * step
             for count, axis, step in zip(counts, (2, 1), steps)
         ]
+        if self._drop is not None:
+            centres[1] = centres[1] + self._drop.along(3, 4) * steps[1]
         x, y = ((centre + self._reach.along(3, 4)) * (1 / length) for centre, length in zip(centres, image))
         corners, top = where(self._is_x.along(3, 4) > 0, x, y), Tensor.empty((2, *counts[::-1], self._reach.size))
-        plan.assign_part(top.narrow(0, 0, 1), minimum(maximum(corners, 0), 1) if self.settings.clip else corners)
+        plan.assign_part(top.narrow(0, 0, 1), minimum(maximum(corners, 0), 1) if self.clip else corners)
         plan.assign_part(top.narrow(0, 1, 1), self._variances.along(3, 4))
         return [plan.reshape(top, tensors.top_shapes[0])]
 

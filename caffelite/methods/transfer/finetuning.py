@@ -83,6 +83,7 @@ def finetune(
     inputs: Mapping[str, Sequence[int]] | None = None,
     level: int | None = None,
     stages: Sequence[str] | None = None,
+    fork: str | None = None,
     force: bool = False,
     after_epoch: Callable[[Epoch], object] = lambda epoch: None,
 ) -> Finetuned:
@@ -99,7 +100,7 @@ def finetune(
     require(output.is_dir() or not output.exists(), f"{output} is a file; the output must be a folder")
     for name in (DEPLOY, WEIGHTS, LABELS, TRAIN_VAL, SOLVER, *LISTS.values()):
         refuse_existing(output / name, force)
-    folder, file = ImageFolder.read(data), net_file(model)
+    folder, file = ImageFolder.read(data), net_file(model, fork)
     net = Adaptation(file, net_state(file.message, TRAIN, level, stages), weights, inputs or {}, len(folder.classes))
     keep = len(net.groups) if keep is None else keep
     frozen = keep if freeze is True else int(freeze)
