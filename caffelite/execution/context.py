@@ -6,7 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from caffelite.execution.parameters import ParameterBuffers
-from caffelite.graph.wiring import Wiring
+from caffelite.graph.wiring import LayerInstance, Wiring
+from caffelite.ir.operations import Precision
+from caffelite.layers import traits_of
+from caffelite.layers.traits import Trait
 from caffelite.support.turns import Turns
 
 
@@ -21,6 +24,7 @@ class Context:
         self.instances, self.observable, self.trains = wiring.instances, observable, trains
         self.shows_input_gradients = shows_input_gradients
         self.is_exact = False  # whether every convolution keeps its rounding errors within each window
+        self.precision: Precision = "float32"  # of the products in layers that have weights
         # An unobserved test net derives dropped blobs late, for which its old plans must still see the old weights.
         self.buffers = ParameterBuffers(self.instances, caches_weights=not trains, hands_on=observable or trains)
         self.turns = Turns()
@@ -31,6 +35,9 @@ class Context:
         }
         self.watched = {wiring.blobs[name].values for name in wiring.outputs}  # every pass keeps these
         self.timings: list[Timing] | None = None  # a list while profiling
+
+    def precision_of(self, instance: LayerInstance) -> Precision:
+        return self.precision if instance.layer.blobs and not traits_of(instance.message) & Trait.LOSS else "float32"
 
     @cached_property
     def places(self) -> list[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.blob import Array, Blob, State
-from caffelite.errors import CaffeError, suggestion
+from caffelite.errors import CaffeError, require, suggestion
 from caffelite.execution.context import Context, Timing
 from caffelite.execution.description import describe
 from caffelite.execution.runners import EagerRunner, PlannedRunner
@@ -23,6 +23,7 @@ from caffelite.graph.exactness import mark_exact
 from caffelite.graph.gradients import mark_gradients
 from caffelite.graph.weights import Unloaded, inline_weights, load_weights, shared_blobs
 from caffelite.graph.wiring import Wiring
+from caffelite.ir.operations import Precision
 from caffelite.layers.base import EagerLayer
 from caffelite.layers.planned import PlannedLayer
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, NetState
@@ -218,6 +219,18 @@ class Engine:
         with self.turns.lock:
             if is_exact != self._context.is_exact:
                 self._context.is_exact = is_exact
+                self.buffers.forget_plans()
+
+    @property
+    def precision(self) -> Precision:
+        return self._context.precision
+
+    @precision.setter
+    def precision(self, precision: Precision) -> None:
+        require(precision in get_args(Precision), f'precision is {precision!r}; it must be "float32" or "bf16"')
+        with self.turns.lock:
+            if precision != self._context.precision:
+                self._context.precision = precision
                 self.buffers.forget_plans()
 
     def describe(self) -> str:

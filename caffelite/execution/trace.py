@@ -110,6 +110,7 @@ class Trace:
             bottoms, list(map(self._context.buffers.values, layer.blobs, instance.shapes)), shapes
         )
         plan.owner, plan.accuracy = instance.index, "exact" if instance.exact or self._context.is_exact else "local"
+        plan.precision = self._context.precision_of(instance)
         tensors.tops = layer.forward(plan, tensors)
         assert [top.shape for top in tensors.tops] == shapes, instance.place
         self._layers.append((instance, layer, tensors))
@@ -124,6 +125,7 @@ class Trace:
                 plan.owner, plan.accuracy = instance.index, "local" if context.shows_input_gradients else "overall"
                 if instance.exact or context.is_exact:
                     plan.accuracy = "exact"
+                plan.precision = context.precision_of(instance)
                 with located(instance.place):
                     self._record_backward(plan, recording, instance, layer, tensors, use)
         _locate_errors(plan.ops, context.places)

@@ -18,6 +18,8 @@ from caffelite.ir.window import Window
 # neighbouring windows, as long as these hold values of a like size. "overall": they need only be small beside the
 # largest values, which is enough for a gradient that a solver sums up.
 Accuracy = Literal["exact", "local", "overall"]
+# With "bf16", a product may round its operands to bfloat16 where that is quicker. It still sums in float32.
+Precision = Literal["float32", "bf16"]
 
 
 class Operation:
@@ -83,6 +85,7 @@ class MatMul(Operation):
     result: Tensor
     a: Tensor
     b: Tensor
+    precision: Precision = "float32"
 
 
 @dataclass(eq=False)
@@ -93,6 +96,7 @@ class Conv(Operation):
     window: Window
     groups: int
     accuracy: Accuracy
+    precision: Precision = "float32"
 
 
 @dataclass(eq=False)
@@ -108,6 +112,7 @@ class ConvWeightGradient(Operation):
     window: Window
     groups: int
     accuracy: Accuracy
+    precision: Precision = "float32"
 
 
 @dataclass(eq=False)

@@ -42,6 +42,7 @@ class Plan:
         self.ops: list[op.Operation] = []
         self.owner = 0  # the layer being recorded
         self.accuracy: op.Accuracy = "local"  # that its convolutions need
+        self.precision: op.Precision = "float32"  # that its products need
 
     def add(self, operation: op.Operation) -> Tensor:
         """Record an operation, and return its result. That of an empty operand is zeros, which spares the kernels."""
@@ -157,20 +158,20 @@ class Plan:
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """[rows, depth] times [depth, columns], as a contiguous tensor. Pass `.T` views freely."""
         assert a.shape[1] == b.shape[0]
-        return self.add(op.MatMul(Tensor.empty((a.shape[0], b.shape[1])), a, b))
+        return self.add(op.MatMul(Tensor.empty((a.shape[0], b.shape[1])), a, b, self.precision))
 
     def convolve(self, x: Tensor, weights: Tensor, window: Window, groups: int = 1) -> Tensor:
         result = _image(x, weights.shape[0], window.output_size(x.shape[2:]))
-        return self.add(op.Conv(result, x, weights, window, groups, self.accuracy))
+        return self.add(op.Conv(result, x, weights, window, groups, self.accuracy, self.precision))
 
     def convolve_transposed(self, y: Tensor, weights: Tensor, window: Window, groups: int, size: Shape) -> Tensor:
         """The gradient of `convolve` for an input of spatial `size`."""
         result = _image(y, weights.shape[1] * groups, size)
-        return self.add(op.ConvTransposed(result, y, weights, window, groups, self.accuracy))
+        return self.add(op.ConvTransposed(result, y, weights, window, groups, self.accuracy, self.precision))
 
     def weight_gradient(self, x: Tensor, dy: Tensor, window: Window, groups: int = 1) -> Tensor:
         result = Tensor.empty((dy.shape[1], x.shape[1] // groups, *window.kernel))
-        return self.add(op.ConvWeightGradient(result, x, dy, window, groups, self.accuracy))
+        return self.add(op.ConvWeightGradient(result, x, dy, window, groups, self.accuracy, self.precision))
 
     # Windows. The caller gives the result's spatial size, since Pooling rounds it up and Convolution down.
 

@@ -26,11 +26,11 @@ class Printer:
         if isinstance(op, Statement):
             work = f"channel_{op.kind}({self._text(op.expr)})" if op.reduces else self._text(op.expr)
         else:
-            values = [(field.name, getattr(op, field.name)) for field in fields(op) if field.name not in op.written]
+            values = [(field, getattr(op, field.name)) for field in fields(op) if field.name not in op.written]
             shown = [
-                self._text(value) if isinstance(value, (Tensor, list, Window)) else f"{name}={self._text(value)}"
-                for name, value in values
-                if value is not None
+                self._text(value) if isinstance(value, (Tensor, list, Window)) else f"{field.name}={self._text(value)}"
+                for field, value in values
+                if value is not None and not (isinstance(value, str) and value == field.default)
             ]
             work = f"{type(op).__name__}({', '.join(shown)})"
         assert isinstance(op, Operation)

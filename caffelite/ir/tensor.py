@@ -139,7 +139,7 @@ class Tensor(Expr):
         return is_one(self.strides[axis])
 
     def view(self, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> Tensor:
-        return Tensor(self.buffer, tuple(shape), tuple(strides), self.offset + offset)
+        return type(self)(self.buffer, tuple(shape), tuple(strides), self.offset + offset)
 
     def transpose(self, *axes: int) -> Tensor:
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))

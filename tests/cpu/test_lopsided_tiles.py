@@ -12,7 +12,7 @@ from caffelite.backends.cpu.kernels.winograd import SCHEMES
 from caffelite.backends.cpu.lowering import algorithms
 from caffelite.ir import Window
 
-GEOMETRIES = [(scheme, Window((scheme.kernel,) * 2, (1, 1), (1, 2), (1, 1))) for scheme in SCHEMES]
+GEOMETRIES = [(scheme, Window((scheme.kernel,) * 2, (1, 1), (1, 2), (1, 1))) for scheme in SCHEMES if not scheme.paired]
 GEOMETRIES += [
     (SCHEMES[2], Window((11, 11), (4, 4), (0, 3), (1, 1))),
     (SCHEMES[4], Window((7, 7), (2, 2), (3, 3), (1, 1))),

@@ -90,7 +90,7 @@ def test_depthwise_3x3(groups, size, stride, pad):
 
 @seeded
 @given(
-    st.sampled_from(winograd.SCHEMES),
+    st.sampled_from([scheme for scheme in winograd.SCHEMES if not scheme.paired]),
     st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 150), st.integers(1, 150)),
     st.tuples(st.integers(5, 30), st.integers(12, 30)),
     st.tuples(st.integers(0, 3), st.integers(0, 3)),
@@ -98,7 +98,7 @@ def test_depthwise_3x3(groups, size, stride, pad):
 def test_each_winograd_scheme(scheme, counts, size, pad):
     window = Window((scheme.kernel,) * 2, (1, 1), pad, (1, 1))
     with mock.patch.object(
-        algorithms, "_best_scheme", lambda work: scheme if algorithms.candidates(work.window) else None
+        algorithms, "_best_scheme", lambda work: scheme if algorithms.candidates(work.window, False) else None
     ):
         check_convolution(*counts, size, window, tolerance=5e-5)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,9 +54,14 @@ class KernelPlan(Plan):
     def __init__(self, shared: Shared) -> None:
         super().__init__()
         self.shared = shared
+        self.writers: dict[Buffer, list[Operation]] = defaultdict(list)
+        self.rounded: dict[Buffer, dict[Hashable, Tensor]] = {}  # bfloat16 copies, until the buffer is written again
 
     def append(self, operation: Operation) -> None:
         super().append(operation)
+        for tensor in operation.writes:
+            self.writers[tensor.buffer].append(operation)
+            self.rounded.pop(tensor.buffer, None)
         if isinstance(operation, Statement) and operation.kind == "store":
             self.shared.densities[operation.result.buffer] = self.density(operation.expr)
 

@@ -56,6 +56,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.native is not NEON
 
+    @property
+    def has_bf16(self) -> bool:
+        return ("+avx512bf16" if self.native is AVX512 else "+bf16") in self.features.split(",")
+
 
 def _level2_floats() -> int:
     with suppress(OSError, ValueError):
@@ -83,6 +87,8 @@ LANES, TILE_ROWS, TILE_VECTORS = (
 PANEL = TILE_VECTORS * LANES  # columns of a tile
 LINE = 16  # floats in a cache line
 LEVEL2 = TARGET.level2
+# These cores issue a dot product of bfloat16 pairs as often as a multiply-add. Others that have one gain nothing by it.
+PAIRS_ARE_QUICKER = TARGET.has_bf16 and TARGET.cpu.startswith(("znver", "neoverse", "cooperlake"))
 
 
 @deferred

@@ -120,9 +120,10 @@ class Value:
 class Pointer:
     def __init__(self, value: Any, element: Any) -> None:
         self.ir, self.element = value, element
+        self._alignment = min(4, getattr(element, "width", 32) // 8)
 
     def __add__(self, offset: Any) -> Pointer:
-        return Pointer(builder.gep(self.ir, [_value(offset).ir]), self.element)
+        return type(self)(builder.gep(self.ir, [_value(offset).ir]), self.element)
 
     def __getitem__(self, offset: Any) -> Value:
         return (self + offset).load(1)
@@ -134,10 +135,10 @@ class Pointer:
         return self.ir if width == 1 else builder.bitcast(self.ir, ir.VectorType(self.element, width).as_pointer())
 
     def load(self, width: int = LANES) -> Value:
-        return Value(builder.load(self._as(width), align=4))
+        return Value(builder.load(self._as(width), align=self._alignment))
 
     def store(self, value: Value) -> None:
-        builder.store(value.ir, self._as(value.width), align=4)
+        builder.store(value.ir, self._as(value.width), align=self._alignment)
 
     def gather(self, offsets: Sequence[Any]) -> Value:
         return vector_of([self[offset] for offset in offsets])
@@ -194,7 +195,7 @@ def fma(a: Any, b: Any, c: Any) -> Value:
 
 def select(condition: Value, if_true: Any, if_false: Any) -> Any:
     if isinstance(if_true, Pointer):
-        return Pointer(builder.select(condition.ir, if_true.ir, if_false.ir), if_true.element)
+        return type(if_true)(builder.select(condition.ir, if_true.ir, if_false.ir), if_true.element)
     choices = [Value(choice) for choice in _matched(if_true, if_false)]
     width = max(condition.width, choices[0].width)
     return Value(builder.select(condition.ir, *(choice.spread(width).ir for choice in choices)))
@@ -252,8 +253,9 @@ def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
 
 
 def nonzero_bits(values: Pointer, count: Value) -> Value:
-    """A word that marks which of the first 1 to 64 values are not zero. It loads all 64."""
-    return Value(builder.bitcast(values.load(64).differs(0.0).ir, I64)) & (constant(-1) >> (64 - count))
+    """A word that marks which of the first 1 to 64 floats, or pairs of bfloat16, are not zero. It loads all 64."""
+    marks = (values.load(64).convert("bitcast", I32) & 0x7FFFFFFF).differs(0)
+    return Value(builder.bitcast(marks.ir, I64)) & (constant(-1) >> (64 - count))
 
 
 def bit_count(bits: Value) -> Value:

@@ -6,11 +6,12 @@ import operator
 from typing import NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.bf16 import HalfPointer
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Pointer, Value, Variable, least, loop, spans
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
-from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.calls import Call, Halves
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
 from caffelite.backends.cpu.target import LANES, LINE, tasks_for
 from caffelite.ir.sizes import ceil_div
@@ -33,12 +34,12 @@ class Dots(NamedTuple):
 
 
 @kernel(Dots)
-def dot_rows(job: Dots, task: Value, scratch: Pointer) -> None:
+def dot_rows(job: Dots, task: Value, scratch: Pointer, halves: bool) -> None:
     start, end = (unit * LINE for unit in dsl.share((job.columns + (LINE - 1)) // LINE, job.tasks, task))
-    whole = job.depth & -LANES
+    whole, b = job.depth & -LANES, HalfPointer.to(job.b) if halves else job.b
     for first, columns in spans(least(end, job.columns), BLOCK_COLUMNS, start):
         for column in loop(0, columns, STREAMS):
-            streams = [job.b + (first + least(column + i, columns - 1)) * job.b_pitch for i in range(STREAMS)]
+            streams = [b + (first + least(column + i, columns - 1)) * job.b_pitch for i in range(STREAMS)]
             for row in loop(job.rows):
                 a, totals = job.a + row * job.a_pitch, [Variable(dsl.zeros()) for _ in streams]
                 for k in loop(0, whole, LANES):
@@ -58,6 +59,6 @@ def multiply_few(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> None
     def lower(fused: FusedPointwise) -> list[Call]:
         tasks = tasks_for(ceil_div(columns, LINE), (rows + 1) * b.size // LANES)
         job = Dots(a, a.strides[0], b, b.strides[1], rows, depth, columns, tasks, fused.epilogue(1))
-        return [Call(dot_rows.address(), job, tasks, rows * BLOCK_COLUMNS)]
+        return [Call(dot_rows.address(isinstance(b, Halves)), job, tasks, rows * BLOCK_COLUMNS)]
 
     plan.native(lower, [a, b], [result], (1,))

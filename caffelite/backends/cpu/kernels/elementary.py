@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler import bf16, dsl
 from caffelite.backends.cpu.compiler.dsl import F32, I32, Value, fma, least, most, select
 
 LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
@@ -80,4 +80,5 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "log": _log,
     "tanh": _tanh,
     "uniform": _uniform,
+    "pair": bf16.pair,
 }

@@ -22,7 +22,7 @@ class Block(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """How a kernel hands over its blocks. `streams` lists the address and row pitch of what they will touch."""
+    """How a kernel hands over its blocks. `streams` lists what they will touch: address, row pitch, bytes a value."""
 
     function: Int
     arguments: Ints
@@ -34,8 +34,8 @@ class Epilogue(NamedTuple):
 
     def prefetch(self, row: Value, rows: Any, column: Value, columns: Any) -> None:
         for stream in loop(self.stream_count):
-            pitch = self.streams[2 * stream + 1]
-            corner = self.streams[2 * stream].pointer() + row * pitch + column
+            address, pitch, size = (self.streams[3 * stream + word] for word in range(3))
+            corner = address + (row * pitch + column) * size
             for offset in range(0, columns, LINE) if isinstance(columns, int) else loop(0, columns, LINE):
                 for line in range(rows) if isinstance(rows, int) else loop(rows):
-                    (corner + line * pitch + offset).prefetch()
+                    (corner + line * (pitch * size) + offset * size).pointer().prefetch()

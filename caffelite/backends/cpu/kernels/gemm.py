@@ -148,17 +148,19 @@ def _packing_parts(groups: int, depth: int, columns: int, column_stride: int) ->
     return column_parts, ceil_div(parts, column_parts)
 
 
-def packed(plan: KernelPlan, b: Matrices) -> Tensor:
-    groups, depth, columns = b.shape
+def _packed(plan: KernelPlan, b: Matrices, pairs_up: bool) -> Tensor:
+    groups, source_depth, columns = b.shape
+    depth = ceil_div(source_depth, 1 + pairs_up)
 
     def build(plan: KernelPlan) -> Tensor:
         panels, source = Tensor.empty((groups, depth * round_up(columns, LANES))), b.source()
         parts = _packing_parts(groups, depth, columns, source.column_stride)
-        job = Packing(source, depth, columns, panels, depth, b.view.strides[0], panels.strides[0], *parts)
-        plan.native(lambda _: [Call(pack_panels.address(PANEL), job, groups * math.prod(parts))], [b.view], [panels])
+        job = Packing(source, source_depth, columns, panels, depth, b.view.strides[0], panels.strides[0], *parts)
+        call = Call(pack_panels.address(PANEL, pairs_up), job, groups * math.prod(parts))
+        plan.native(lambda _: [call], [b.view], [panels])
         return panels
 
-    return plan.derived(("panels", b.split), b.view, build)
+    return plan.derived(("panels", b.split, pairs_up), b.view, build)
 
 
 @deferred
@@ -196,9 +198,9 @@ def multiply(
     """`result` = a b, with the groups side by side along the result's column `axes`.
 
     With several `parts`, the depth is cut into that many, and their products lie one below another.
-    `skips_zeros` allows the sparse tile, which must suit the operands.
+    `skips_zeros` allows the sparse tile, which must suit the operands. If `a` is paired, `b` is packed in pairs.
     """
-    size, panels = (*a.shape, b.shape[2]), packed(plan, b)
+    size, panels = (*a.shape, b.shape[2]), _packed(plan, b, a.paired and not b.paired)
 
     def lower(fused: FusedPointwise) -> list[Call]:
         *cut, tasks, scratch = _cut(*size, parts)
@@ -206,8 +208,8 @@ def multiply(
         left = view, view.strides[0], a.row_offsets(), a.column_offsets()
         fetches_left = int(view.is_innermost(-1) and rank(view.shape[-1]) >= LINE)  # in whole lines
         right, epilogue = (panels, panels.strides[0]), fused.epilogue(blocking.row_parts)
-        sparse = sparse_tiles.multiply_sparse_tiles.address() if skips_zeros else 0
-        job = Product(*left, *right, blocking, fetches_left, multiply_tiles.address(False), sparse, epilogue)
+        sparse = sparse_tiles.multiply_sparse_tiles.address(a.paired) if skips_zeros else 0
+        job = Product(*left, *right, blocking, fetches_left, multiply_tiles.address(False, a.paired), sparse, epilogue)
         return [Call(multiply_blocks.address(), job, tasks, most(scratch, skips_zeros * sparse_tiles.SUMS_SIZE))]
 
     plan.native(lower, [a.view, panels], [result], axes)

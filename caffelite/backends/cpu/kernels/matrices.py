@@ -44,10 +44,11 @@ class Matrices(NamedTuple):
 
     view: Tensor
     split: int = 2
+    paired: bool = False  # whether it holds pairs of bfloat16 that are neighbours in the product's depth
 
     @staticmethod
-    def single(matrix: Tensor) -> Matrices:
-        return Matrices(matrix.along(1, 3))
+    def single(matrix: Tensor, paired: bool = False) -> Matrices:
+        return Matrices(matrix.along(1, 3), 2, paired)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -57,7 +58,8 @@ class Matrices(NamedTuple):
     @property
     def T(self) -> Matrices:
         axes = self.view.ndim
-        return Matrices(self.view.transpose(0, *range(self.split, axes), *range(1, self.split)), axes + 1 - self.split)
+        view = self.view.transpose(0, *range(self.split, axes), *range(1, self.split))
+        return Matrices(view, axes + 1 - self.split, self.paired)
 
     def row_offsets(self) -> Table:
         return offsets(self.view.shape[1 : self.split], self.view.strides[1 : self.split])

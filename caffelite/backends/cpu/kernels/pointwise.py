@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.bf16 import HalfPointer
 from caffelite.backends.cpu.compiler.dsl import (
     F32,
     F64,
@@ -44,6 +45,7 @@ class Code(NamedTuple):
     nodes: tuple[tuple[Any, ...], ...]
     stores: tuple[tuple[int, int], ...]  # operand, node
     sums: tuple[tuple[int, int], ...]  # node, and 0 for a float32 sum, or the power for a moment in float64
+    halves: tuple[int, ...] = ()  # the operands that are bfloat16
 
 
 def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]) -> None:
@@ -57,7 +59,8 @@ def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]
         column_steps.append({"v": 1, "c": 1, "r": 0, "s": 0}.get(access, column_step))
         row_steps.append(0 if access in "cs" else row_step)
         offset = block.row * row_steps[-1] + block.column * column_steps[-1]
-        starts.append(address.pointer() + sum((i * step for i, step in zip(outer, outer_steps)), offset))
+        base = HalfPointer.to(address.pointer()) if index in code.halves else address.pointer()
+        starts.append(base + sum((i * step for i, step in zip(outer, outer_steps)), offset))
     numbers = (words + 2 + len(code.access) * OPERAND_WORDS).address.pointer(F32)
 
     def evaluate(values: dict[int, Value], wanted: Sequence[int], row: Any, column: Any, width: int) -> None:

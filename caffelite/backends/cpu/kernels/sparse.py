@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.bf16 import HalfPointer
 from caffelite.backends.cpu.compiler.dsl import (
     F32,
     I32,
@@ -29,7 +30,7 @@ from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
 from caffelite.backends.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
-from caffelite.backends.cpu.schedule.calls import Call
+from caffelite.backends.cpu.schedule.calls import Call, Halves
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
 from caffelite.backends.cpu.target import LANES, LINE, TARGET, even_size, task_count, tasks_for
 from caffelite.ir.sizes import ceil_div, round_up
@@ -171,7 +172,7 @@ def multiply_sparse(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> N
     def multiply(fused: FusedPointwise) -> list[Call]:
         units = row_blocks * ceil_div(columns, WIDTH)
         tasks = tasks_for(units, rows * b.size // (4 * LANES), 8)
-        source, pack = Matrices.single(b).source(), pack_panels.address(WIDTH)
+        source, pack = Matrices.single(b).source(), pack_panels.address(WIDTH, False)
         job = SparseProduct(left, source, columns, pack, units, tasks, fused.epilogue(tasks))
         return [Call(multiply_compressed.address(), job, tasks, (BLOCK_DEPTH + 1 + block_rows) * WIDTH)]
 
@@ -189,14 +190,14 @@ class Scan(NamedTuple):
 
 
 @kernel(Scan)
-def scan_rows(job: Scan, task: Value, scratch: Pointer) -> None:
+def scan_rows(job: Scan, task: Value, scratch: Pointer, halves: bool) -> None:
     sums, pairs, end = scratch, scratch + MOST_SCANNED_COLUMNS, Variable(0)
     _append_nonzero(pairs, end, job.a, job.depth)
     for extra in range(4 * STREAMS):  # zeros times the first row fill the last group, and the one that is fetched
         pairs[end.value + extra] = 0.0
     for column in loop(0, job.part_columns, LINE):
         (sums + column).store(dsl.zeros(LINE))
-    part = job.b + task * job.depth * job.part_columns
+    part = (HalfPointer.to(job.b) if halves else job.b) + task * job.depth * job.part_columns
     for entry in loop(0, end.value, 2 * STREAMS):
         values, lines = zip(*(_pair(pairs, entry + 2 * i) for i in range(2 * STREAMS)))
         starts = [part + line * job.part_columns for line in lines]
@@ -210,7 +211,7 @@ def scan_rows(job: Scan, task: Value, scratch: Pointer) -> None:
     job.epilogue.deliver(Block(0, 1, first, least(job.columns - first, job.part_columns), 0, sums, 0))
 
 
-def multiply_sparse_row(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) -> None:
+def multiply_sparse_row(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor, halves: bool) -> None:
     """One row times weights that do not change, from a copy in which each zero spares reading a stretch of memory."""
     a, (depth, columns) = plan.contiguous(a), b.shape
     part_columns = even_size(columns, min(MOST_SCANNED_COLUMNS, ceil_div(columns, task_count(b.size / 4, 1))), LINE)
@@ -218,6 +219,7 @@ def multiply_sparse_row(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) 
 
     def rearrange(plan: KernelPlan) -> Tensor:
         copy = Tensor.empty((parts, depth, part_columns))
+        copy = Halves.like(copy) if halves else copy
         for part in range(parts):
             own = b.narrow(1, part * part_columns, min(part_columns, columns - part * part_columns))
             plan.assign_part(copy.narrow(0, part, 1).narrow(2, 0, own.shape[1]), own.along(1, 3))
@@ -225,7 +227,7 @@ def multiply_sparse_row(plan: KernelPlan, a: Tensor, b: Tensor, result: Tensor) 
 
     def lower(fused: FusedPointwise) -> list[Call]:
         job = Scan(a, depth, copy, columns, part_columns, fused.epilogue(1))
-        return [Call(scan_rows.address(), job, parts, MOST_SCANNED_COLUMNS + 2 * depth + 4 * STREAMS)]
+        return [Call(scan_rows.address(halves), job, parts, MOST_SCANNED_COLUMNS + 2 * depth + 4 * STREAMS)]
 
-    copy = plan.derived(("by input", part_columns), b, rearrange)
+    copy = plan.derived(("by input", part_columns, halves), b, rearrange)
     plan.native(lower, [a, copy], [result], (1,))

@@ -110,7 +110,7 @@ def partial_gradients(plan: KernelPlan, x: Matrices, dy: Matrices) -> Tensor:
     def lower(fused: FusedPointwise) -> list[Call]:
         operands = x.T.source(), dy.source(), dy.T.source().column_stride
         sizes = channels, pixels, outputs, block_channels, block_outputs, parts
-        packers = pack_panels.address(BLOCK_DEPTH), pack_panels.address(PANEL)
+        packers = pack_panels.address(BLOCK_DEPTH, False), pack_panels.address(PANEL, False)
         job = Correlation(*operands, *sizes, *packers, fused.epilogue(1))
         return [Call(correlate_sparse.address(), job, parts * blocks, SUMS_START + block_outputs * MOST_KEPT_ROWS)]
 

@@ -20,7 +20,7 @@ from caffelite.backends.cpu.compiler.dsl import Pointer, Value, Variable, least,
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.matrices import Matrices
-from caffelite.backends.cpu.kernels.tiles import Tiles, panel_width
+from caffelite.backends.cpu.kernels.tiles import Tiles, multiply_add, panel_width
 from caffelite.backends.cpu.target import LANES, LINE, PANEL, TARGET, TILE_ROWS, TILE_VECTORS
 
 BLOCK_DEPTH = 64  # the bits of a word. The left operand must be contiguous within each block.
@@ -42,6 +42,7 @@ class Operands(NamedTuple):
     panels: Panels
     depth: Value
     fetch: Callable[[Value, Value], None]  # prefetches a share of the next block, given its index and the count
+    paired: bool = False
 
 
 def suits(a: Matrices, columns: int) -> bool:
@@ -61,7 +62,7 @@ def has_enough_zeros(job: Tiles) -> Value:
     return (job.rows >= LEAST_ROWS) & (count.value * 100 <= job.depth * (SAMPLED_ROWS * most_percent))
 
 
-def _tile(rows: list[Pointer], marks: list[Value], panels: Panels, c: Pointer, is_first: Value) -> None:
+def _tile(rows: list[Pointer], marks: list[Value], panels: Panels, c: Pointer, is_first: Value, paired: bool) -> None:
     cells = [[c + (m * WIDTH + n * LANES) for n in range(len(panels) * TILE_VECTORS)] for m in range(HEIGHT)]
     sums = [[Variable(dsl.zeros()) for _ in line] for line in cells]
     pairs = [pair for lines in zip(cells, sums) for pair in zip(*lines)]
@@ -77,7 +78,7 @@ def _tile(rows: list[Pointer], marks: list[Value], panels: Panels, c: Pointer, i
                 corner, pitch = panels[n // TILE_VECTORS]
                 right = (corner + k * pitch + n % TILE_VECTORS * LANES).load()
                 for m, left in zip(own, lefts):
-                    sums[m][n].value = dsl.settled(dsl.fma(left, right, sums[m][n].value))
+                    multiply_add(left, right, sums[m][n], paired)
     for cell, total in pairs:
         cell.store(total.value)
 
@@ -100,8 +101,9 @@ def multiply_block(operands: Operands, block: Block, epilogue: Epilogue, is_firs
             operands.fetch(first // HEIGHT, tiles)
             with when(is_last):
                 epilogue.prefetch(block.row + first, HEIGHT, block.column, block.columns)
-            for is_pair in dsl.either(block.columns > PANEL):
-                _tile(rows_from(first), marks, operands.panels[: 1 + is_pair], sums + (first - batch) * WIDTH, is_first)
+            for has_both in dsl.either(block.columns > PANEL):
+                panels, c = operands.panels[: 1 + has_both], sums + (first - batch) * WIDTH
+                _tile(rows_from(first), marks, panels, c, is_first, operands.paired)
         with when(is_last):
             epilogue.deliver(block._replace(row=block.row + batch, rows=count, source=sums))
 
@@ -127,7 +129,7 @@ def _operands(job: Tiles, top: Value, column: Value, k: Value, depth: Value) -> 
 
 
 @kernel(Tiles)
-def multiply_sparse_tiles(job: Tiles, task: Value, scratch: Pointer) -> None:
+def multiply_sparse_tiles(job: Tiles, task: Value, scratch: Pointer, paired: bool) -> None:
     """Takes the whole depth, and `SUMS_SIZE` floats for the sums."""
     parts = (job.rows + (MOST_KEPT_ROWS - 1)) // MOST_KEPT_ROWS
     for part in loop(parts):
@@ -135,5 +137,5 @@ def multiply_sparse_tiles(job: Tiles, task: Value, scratch: Pointer) -> None:
         for column, columns in spans(job.columns, WIDTH):
             block = Block(job.row + top, end - top, job.column + column, columns, job.slot, job.c, WIDTH)
             for k, depth in spans(job.depth, BLOCK_DEPTH):
-                operands = _operands(job, top, column, k, depth)
+                operands = _operands(job, top, column, k, depth)._replace(paired=paired)
                 multiply_block(operands, block, job.epilogue, k.equals(0), (k + depth).equals(job.depth))

@@ -5,16 +5,19 @@ Left:  a[row_offsets[m] + depth_offsets[k]], read where it lies. The two tables 
 Right: panels of up to PANEL columns, each [depth][columns rounded up to whole vectors].
 Sums:  rows of `c_pitch` floats in scratch memory with room for whole tiles, so the tile needs no masks.
 
+With `paired`, each step of the depth is a pair of bfloat16 in place of a float, and nothing else changes.
+
 A tile of left rows stays in L1 while the panels stream past it from L2.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler import bf16, dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, spans, when
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
@@ -76,7 +79,13 @@ class _Fetching(NamedTuple):
     rate: Value
 
 
-def _tile(job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: int, fetching: _Fetching) -> None:
+def multiply_add(left: Value, right: Value, total: Variable, paired: bool) -> None:
+    total.value = dsl.settled((bf16.dot if paired else dsl.fma)(left, right, total.value))
+
+
+def _tile(
+    job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: int, fetching: _Fetching, paired: bool
+) -> None:
     width = vectors * LANES
     cells = [[c + m * job.c_pitch + n * LANES for n in range(vectors)] for m in range(len(rows))]
     sums = [[Variable(dsl.zeros()) for _ in line] for line in cells]
@@ -90,7 +99,7 @@ def _tile(job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: 
                 for row, line in zip(rows, sums):
                     left = row[offset]
                     for vector, total in zip(right, line):
-                        total.value = dsl.settled(dsl.fma(left, vector, total.value))
+                        multiply_add(left, vector, total, paired)
             done.value = first + unroll
 
     if fetching.listed:
@@ -114,7 +123,7 @@ def _tile(job: Tiles, rows: list[Pointer], panel: Pointer, c: Pointer, vectors: 
 
 
 @kernel(Tiles)
-def multiply_tiles(job: Tiles, task: Value, scratch: Pointer, listed: bool) -> None:
+def multiply_tiles(job: Tiles, task: Value, scratch: Pointer, listed: bool, paired: bool) -> None:
     count, panels = (job.rows + (TILE_ROWS - 1)) // TILE_ROWS, (job.columns + (PANEL - 1)) // PANEL
     delivers = job.epilogue.function.differs(0)
     reuses = delivers & job.accumulate.equals(0)  # delivered rows make room for the next
@@ -141,7 +150,7 @@ def multiply_tiles(job: Tiles, task: Value, scratch: Pointer, listed: bool) -> N
             fetching = _Fetching(listed, turn * job.depth * rate, rate)
             for tall, vectors in itertools.product(HEIGHTS, range(1, TILE_VECTORS + 1)):
                 with when(dsl.most(height, HEIGHTS[-1]).equals(tall) & panel_width(columns).equals(vectors * LANES)):
-                    _tile(job, rows[:tall], job.b + column * job.b_depth, c + column, vectors, fetching)
+                    _tile(job, rows[:tall], job.b + column * job.b_depth, c + column, vectors, fetching, paired)
         ready = waiting.value + height
         is_due = (ready * job.c_pitch >= DELIVERED_FLOATS) | (first + height).equals(job.rows)
         with when(delivers & is_due):
@@ -164,7 +173,7 @@ class Source(NamedTuple):
 
 class Packing(NamedTuple):
     source: Source
-    depth: Int
+    depth: Int  # of the source. The target has half as many steps if they are paired.
     columns: Int
     target: Floats
     target_depth: Int
@@ -175,35 +184,51 @@ class Packing(NamedTuple):
 
 
 @kernel(Packing)
-def pack_panels(job: Packing, task: Value, scratch: Pointer, panel: int) -> None:
+def pack_panels(job: Packing, task: Value, scratch: Pointer, panel: int, pairs_up: bool) -> None:
     rest, depth_part = divmod(task, job.depth_parts)
     group, column_part = divmod(rest, job.column_parts)
     source, target = job.source.values + group * job.source_group, job.target + group * job.target_group
-    offsets, stride = job.source.depth_offsets, job.source.column_stride
-    first_k, end_k = dsl.share(job.depth, job.depth_parts, depth_part)
+    offsets, stride, per_step = job.source.depth_offsets, job.source.column_stride, 1 + pairs_up
+    first_k, end_k = dsl.share((job.depth + pairs_up) // per_step, job.depth_parts, depth_part)
     first, end = (
         index * panel for index in dsl.share((job.columns + (panel - 1)) // panel, job.column_parts, column_part)
     )
     end = least(end, job.columns)
+
+    def step(k: Value) -> Callable[[Callable[[Pointer], Value]], Value]:
+        """Gives a vector of the target's step `k`, given how to load one from a row of the source."""
+        row = source + offsets[k * per_step]
+        if not pairs_up:
+            return lambda load: load(row)
+        second, exists = source + offsets[least(2 * k + 1, job.depth - 1)], 2 * k + 1 < job.depth
+        return lambda load: bf16.pair(load(row), dsl.select(exists, load(second), 0.0))
+
     for copying in dsl.either(stride.equals(1)):
         if copying:
             whole = end - end % panel
             for k in loop(first_k, end_k):
-                row = source + offsets[k]
+                vector = step(k)
                 for column in loop(first, whole, panel):
                     for i in range(0, panel, LANES):
-                        (target + column * job.target_depth + k * panel + i).store((row + column + i).load())
+                        (target + column * job.target_depth + k * panel + i).store(vector(_loader(column + i)))
                 for column in loop(dsl.most(first, whole), end, LANES):
-                    packed_at(target, job.target_depth, job.columns, k, column, panel).store((row + column).load())
+                    packed_at(target, job.target_depth, job.columns, k, column, panel).store(vector(_loader(column)))
             continue
         for column in loop(first, end, LANES):
             lanes = [least(column + lane, job.columns - 1) * stride for lane in range(LANES)]
             corner = packed_at(target, job.target_depth, job.columns, 0, column, panel)
             width = panel_width(job.columns - column + column % panel, panel)
-            squares_end = first_k + ((end_k - first_k) & -LANES) * job.source.depth_is_contiguous
+            squares = (least(end_k, job.depth // per_step) - first_k) & -LANES
+            squares_end = first_k + squares * job.source.depth_is_contiguous
             for k in loop(first_k, squares_end, LANES):
-                start = source + offsets[k]
-                for i, vector in enumerate(dsl.transposed([(start + lane).load() for lane in lanes])):
-                    (corner + (k + i) * width).store(vector)
+                starts = [source + offsets[k * per_step] + lane for lane in lanes]
+                for i, turned in enumerate(
+                    dsl.transposed([*map(bf16.load_pairs if pairs_up else Pointer.load, starts)])
+                ):
+                    (corner + (k + i) * width).store(turned)
             for k in loop(squares_end, end_k):
-                (corner + k * width).store((source + offsets[k]).gather(lanes))
+                (corner + k * width).store(step(k)(partial(Pointer.gather, offsets=lanes)))
+
+
+def _loader(column: Value) -> Callable[[Pointer], Value]:
+    return lambda row: (row + column).load()

@@ -23,6 +23,7 @@ POINTS = {4: (1,), 6: (0.75, 1.5), 8: (1, 0.5, 2)}
 class Scheme(NamedTuple):
     outputs: int  # along each side of a tile
     kernel: int
+    paired: bool = False  # whether the products take their transformed operands as pairs of bfloat16
 
     @property
     def side(self) -> int:
@@ -31,6 +32,10 @@ class Scheme(NamedTuple):
     @property
     def area(self) -> int:
         return self.side**2
+
+    def steps(self, depth: Any) -> Any:
+        """Of the tile, for a product of this depth."""
+        return (depth + 1) // 2 if self.paired else depth
 
 
 class Transforms(NamedTuple):

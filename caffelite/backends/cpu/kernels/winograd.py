@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.bf16 import HalfPointer, PairPointer
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, select, spans
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
@@ -48,6 +49,8 @@ from caffelite.ir.tensor import Tensor
 from caffelite.support import cores
 
 SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
+# This one magnifies the operands' rounding errors 1.7 times. The next larger would do so 6 times.
+SCHEMES += (Scheme(2, 3, paired=True),)
 MOST_BLOCK_TILES = 96
 SQUARE_CHAINS = 4  # independent sums, which hide the latency of an addition
 
@@ -69,7 +72,7 @@ class Grid(NamedTuple):
 
 
 def transform_tile(image: Image, tile: Tile, matrix: Any, cell: Any, point_pitch: Value) -> Value:
-    """Transform the channels of one tile. `cell(channel)` is where the first point's vector goes.
+    """Transform the channels of one tile. `cell(channel)` points to where the first point's vector is stored.
 
     Returns a vector that adds up to the sum of the tile's squares.
     """
@@ -115,10 +118,12 @@ def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, schem
         group, panel = divmod(rest, panels)
         points = job.target + group * scheme.area * job.point_pitch
         for channel in loop(chunk * LINE, least(job.channels, (chunk + 1) * LINE)):
+            step, depth = (channel // 2, job.channels // 2) if scheme.paired else (channel, job.channels)
             for output in loop(panel * PANEL, least(job.outputs, (panel + 1) * PANEL), LANES):
                 lanes = [least(output + lane, job.outputs - 1) * output_step for lane in range(LANES)]
                 taps = job.weights + group * group_step + channel * channel_step
-                cell = packed_at(points, job.channels, job.outputs, channel, output)
+                cell = packed_at(points, depth, job.outputs, step, output)
+                cell = PairPointer.to(cell, channel) if scheme.paired else cell
                 transform(
                     transforms(scheme).weights,
                     lambda i, j: (taps + i * row_step + j * column_step).gather(lanes),  # noqa: B023
@@ -128,7 +133,7 @@ def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, schem
 
 def _transformed_weights(plan: KernelPlan, weights: Tensor, scheme: Scheme) -> Tensor:
     groups, outputs, channels = weights.shape[:3]
-    result = Tensor.empty((groups, scheme.area, staggered(channels * round_up(outputs, LANES))))
+    result = Tensor.empty((groups, scheme.area, staggered(scheme.steps(channels) * round_up(outputs, LANES))))
 
     def lower(fused: FusedPointwise) -> list[Call]:
         units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, LINE)
@@ -194,6 +199,7 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
 
     weights_end, end_output = weights + scheme.area * job.point_pitch, least(end_output, job.outputs)
 
+    depth = scheme.steps(job.channels)
     lopsided = dsl.local_array(MOST_BLOCK_TILES + TILE_ROWS, dsl.I64)
 
     def finish(tile: Value, source: Pointer, column: Value, columns: Value, is_lopsided: Value) -> None:
@@ -218,11 +224,13 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
     for first, tiles in spans(end, job.block_tiles, start):
         for tile in loop(tiles):
             own = Tile(*job.grid.corner(first + tile, scheme), group * job.channels, job.channels)
-            row = inputs + tile * job.inputs.pitch
-            squares = transform_tile(job.x, own, transforms(scheme).inputs, row.__add__, job.inputs.point_pitch)
+            row, point_pitch = inputs + tile * job.inputs.pitch, job.inputs.point_pitch
+            if scheme.paired:
+                row, point_pitch = HalfPointer.to(row), 2 * point_pitch
+            squares = transform_tile(job.x, own, transforms(scheme).inputs, row.__add__, point_pitch)
             lopsided[tile] = job.screening.is_lopsided(own, squares).convert("zext", dsl.I64)
         for output, outputs in spans(end_output, job.block_outputs, first_output):
-            next_block = select(output + outputs < end_output, outputs, first_output - output) * job.channels
+            next_block = select(output + outputs < end_output, outputs, first_output - output) * depth
             next_block -= (scheme.area - 1) * job.point_pitch
             for point in loop(scheme.area):
                 product = Tiles(
@@ -230,9 +238,9 @@ def convolve_tiles(job: Convolution, task: Value, scratch: Pointer, scheme: Sche
                     row_offsets=job.tile_offsets,
                     rows=tiles,
                     depth_offsets=job.counting,
-                    depth=job.channels,
-                    b=weights + point * job.point_pitch + output * job.channels,
-                    b_depth=job.channels,
+                    depth=depth,
+                    b=weights + point * job.point_pitch + output * depth,
+                    b_depth=depth,
                     upcoming=Upcoming(select(point < scheme.area - 1, job.point_pitch, next_block), weights_end),
                     columns=outputs,
                     c=sums + point * job.sums.point_pitch,
@@ -276,12 +284,14 @@ def convolve(
     """`weights` is any view of [groups, outputs, channels, r, r]."""
     (groups, outputs, channels), shape, grid = weights.shape[:3], result.shape, Grid.of(result.shape, scheme)
     points = plan.derived(scheme, weights, lambda plan: _transformed_weights(plan, weights, scheme))
-    limit = 0 if accuracy == "overall" else OUTPUT_LIMITS[scheme.side]
+    # The paired scheme's outputs depend on their own windows alone, and its errors are far above what is screened.
+    limit = 0 if accuracy == "overall" or scheme.paired else OUTPUT_LIMITS[scheme.side]
     covered = min(kernel // stride for kernel, stride in zip(original.window.kernel, original.window.stride))
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        tile_parts, output_parts, block_tiles, block_outputs = _cut(groups, grid.tiles, channels, outputs, scheme.area)
-        inputs = ScratchArea.of(0, block_tiles, channels)
+        depth = scheme.steps(channels)
+        tile_parts, output_parts, block_tiles, block_outputs = _cut(groups, grid.tiles, depth, outputs, scheme.area)
+        inputs = ScratchArea.of(0, block_tiles, depth)
         sums = ScratchArea.of(inputs.end(scheme), block_tiles + 2, block_outputs)
         direct = Direct.of(original, scheme, sums.pitch)
         job = Convolution(
@@ -303,7 +313,7 @@ def convolve(
             pixels_start=sums.end(scheme) + TILE_ROWS * sums.pitch,
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((channels,), (1,)),
-            multiply=multiply_tiles.address(False),
+            multiply=multiply_tiles.address(False, scheme.paired),
             screening=Screening.of(x, pad, shape[2:], scheme, covered, limit),
             redo=convolve_tile_directly.address(),
             direct=[direct],

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
+from caffelite.backends.cpu.compiler.bf16 import PairPointer
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, spans
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
@@ -89,13 +90,15 @@ def correlate_tiles(job: WeightGradient, task: Value, scratch: Pointer, scheme: 
     redone = Variable(0)
     for first, tiles in spans(end, job.block_tiles, start):
         for tile in loop(tiles):
-            corner, row = job.grid.corner(first + tile, scheme), inputs + tile * job.inputs.pitch
+            corner, step = job.grid.corner(first + tile, scheme), tile // 2 if scheme.paired else tile
+            row = inputs + step * job.inputs.pitch
             x, dy = (
                 Tile(*corner, group * job.channels + channel, channels),
                 Tile(*corner, group * job.outputs + output, outputs),
             )
-            squares = transform_tile(job.x, x, matrices.inputs, row.__add__, job.inputs.point_pitch)
-            panel_cell = partial(packed_at, panels, tiles, outputs, tile)
+            left, right = (PairPointer.to(cells, tile) if scheme.paired else cells for cells in (row, panels))
+            squares = transform_tile(job.x, x, matrices.inputs, left.__add__, job.inputs.point_pitch)
+            panel_cell = partial(packed_at, right, scheme.steps(tiles), outputs, step)
             transform_tile(job.dy, dy, matrices.outputs.T, panel_cell, job.panels.point_pitch)
             with dsl.when(job.screening.is_lopsided(x, squares)):
                 _correlate_directly(job, x, dy, scratch, redone.value, scheme)
@@ -109,9 +112,9 @@ def correlate_tiles(job: WeightGradient, task: Value, scratch: Pointer, scheme: 
                 row_offsets=job.counting,
                 rows=channels,
                 depth_offsets=job.tile_offsets,
-                depth=tiles,
+                depth=scheme.steps(tiles),
                 b=panels + point * job.panels.point_pitch,
-                b_depth=tiles,
+                b_depth=scheme.steps(tiles),
                 upcoming=Upcoming(job.panels.point_pitch, sums),
                 columns=outputs,
                 c=sums + point * job.sums.point_pitch,
@@ -156,15 +159,15 @@ def weight_gradient(
     plan: KernelPlan, x: Tensor, dy: Tensor, groups: int, pad: Shape, result: Tensor, scheme: Scheme
 ) -> None:
     """The images are channels-last."""
-    grid, taps = Grid.of(dy.shape, scheme), scheme.kernel**2
+    grid, taps, limit = Grid.of(dy.shape, scheme), scheme.kernel**2, 0 if scheme.paired else WEIGHT_GRADIENT_LIMIT
     channels, outputs = x.shape[1] // groups, dy.shape[1] // groups
     parts, blocks, block_channels, block_outputs = _cut(groups, grid.tiles, channels, outputs, scheme.area)
     partials = Tensor.empty((parts, channels * taps, groups * round_up(outputs, LANES)))
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        block_tiles = even_size(ceil_div(grid.tiles, parts), 96)
-        inputs = ScratchArea.of(0, block_tiles, block_channels)
-        panels = ScratchArea.of(inputs.end(scheme), block_tiles, block_outputs)
+        block_tiles = even_size(ceil_div(grid.tiles, parts), 96 * (1 + scheme.paired))
+        inputs = ScratchArea.of(0, scheme.steps(block_tiles), block_channels)
+        panels = ScratchArea.of(inputs.end(scheme), scheme.steps(block_tiles), block_outputs)
         sums = ScratchArea.of(panels.end(scheme), block_channels + 4, block_outputs)
         direct = ScratchArea.of(sums.end(scheme), block_channels + 4, block_outputs)
         job = WeightGradient(
@@ -182,11 +185,11 @@ def weight_gradient(
             panels=panels,
             sums=sums,
             direct=direct,
-            screening=Screening.of(x, pad, dy.shape[2:], scheme, scheme.kernel, WEIGHT_GRADIENT_LIMIT),
+            screening=Screening.of(x, pad, dy.shape[2:], scheme, scheme.kernel, limit),
             partials=partials,
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((block_channels,), (1,)),
-            multiply=multiply_tiles.address(False),
+            multiply=multiply_tiles.address(False, scheme.paired),
         )
         scratch = direct.start + taps * direct.point_pitch + scheme.outputs**2 * direct.pitch
         return [Call(correlate_tiles.address(scheme), job, parts * blocks, scratch)]

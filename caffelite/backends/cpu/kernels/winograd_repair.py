@@ -133,7 +133,7 @@ class Direct(NamedTuple):
         taps = [*zip(window.kernel, window.stride, weights.strides[3:])]
         image = Image.of(x, window.pad), x.strides[1], weights.shape[2], weights.shape[1]
         filters = weights, weights.strides[0], outputs, channels, taps
-        return Direct(*image, *filters, scheme.outputs, pitch, multiply_tiles.address(False))
+        return Direct(*image, *filters, scheme.outputs, pitch, multiply_tiles.address(False, False))
 
     def scratch_size(self) -> int:
         return self.side**2 * self.pitch + (self.channels + self.pitch + TILE_ROWS) * PIXEL_PITCH  # type: ignore[no-any-return]

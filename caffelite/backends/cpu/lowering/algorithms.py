@@ -33,6 +33,7 @@ class Work(NamedTuple):
     channels: int
     outputs: int
     weight_passes: int  # how often the rearranged weights, or their gradient, go through memory
+    may_pair: bool  # whether products may take bfloat16
 
 
 def phase_kernel(window: Window) -> Shape:
@@ -40,13 +41,14 @@ def phase_kernel(window: Window) -> Shape:
     return tuple(map(ceil_div, window.kernel, window.stride))
 
 
-def candidates(window: Window) -> list[Scheme]:
+def candidates(window: Window, may_pair: bool) -> list[Scheme]:
     """A window that lay wholly in the padding would get noise in place of 0, and screening tiles would not see it."""
     fits = window.dilation == (1, 1) and all(pad < kernel for pad, kernel in zip(window.pad, window.kernel))
-    return [scheme for scheme in SCHEMES if fits and (scheme.kernel,) * 2 == phase_kernel(window)]
+    return [s for s in SCHEMES if fits and (s.kernel,) * 2 == phase_kernel(window) and may_pair >= s.paired]
 
 
 def _product_cycles(work: Work, products: int, rows: int, depth: int) -> float:
+    """`depth` counts the tile's steps."""
     arithmetic = product_cycles(products, rows, depth, work.outputs)
     traffic = products * depth * work.outputs * TARGET.instructions.memory_cycles
     return max(arithmetic, traffic) + (work.weight_passes - 0.75) * traffic
@@ -59,13 +61,15 @@ def _winograd_cycles(work: Work, scheme: Scheme) -> float:
     vectors = ceil_div(channels, LANES) + ceil_div(work.outputs, LANES)
     transforms = tiles * scheme.area * (3 + vectors * (2 + scheme.side / 3))
     rearranging = (channels > work.channels) * REARRANGING_CYCLES * channels * tiles * scheme.outputs**2
-    return _product_cycles(work, scheme.area, max(tiles, 4), channels) + transforms + rearranging
+    return _product_cycles(work, scheme.area, max(tiles, 4), scheme.steps(channels)) + transforms + rearranging
 
 
 @lru_cache(maxsize=256)
 def _best_scheme(work: Work) -> Scheme | None:
-    costs: dict[Scheme | None, float] = {scheme: _winograd_cycles(work, scheme) for scheme in candidates(work.window)}
-    costs[None] = _product_cycles(work, 1, work.images * math.prod(work.size), work.channels * work.window.taps)
+    schemes = candidates(work.window, work.may_pair and work.channels % 2 == 0)
+    costs: dict[Scheme | None, float] = {scheme: _winograd_cycles(work, scheme) for scheme in schemes}
+    depth = ceil_div(work.channels, 1 + work.may_pair) * work.window.taps
+    costs[None] = _product_cycles(work, 1, work.images * math.prod(work.size), depth)
     return min(costs, key=costs.__getitem__)
 
 
@@ -76,23 +80,25 @@ def choose_scheme(
     outputs: int,
     weight_passes: int,
     accuracy: Accuracy,
+    may_pair: bool,
     weight_gradient: bool = False,
 ) -> Scheme | None:
     """The Winograd scheme that beats direct convolution for a result of this shape, if any. Counts are a group's."""
-    _prepare_alternatives(window, weight_gradient)
+    _prepare_alternatives(window, weight_gradient, may_pair)
     images, _, *size = (max(1, typical(length)) for length in shape)
-    work = Work(window, images, tuple(size), any(map(is_open, shape[2:])), int(channels), int(outputs), weight_passes)
+    size_varies = any(map(is_open, shape[2:]))
+    work = Work(window, images, tuple(size), size_varies, int(channels), int(outputs), weight_passes, may_pair)
     return None if accuracy == "exact" else _best_scheme(work)
 
 
 @cache
-def _prepare_alternatives(window: Window, weight_gradient: bool) -> None:
+def _prepare_alternatives(window: Window, weight_gradient: bool, paired: bool) -> None:
     """Compile every algorithm that the cost model may pick for this window at another size."""
-    pack_panels.prepare(PANEL)
-    multiply_tiles.prepare(weight_gradient)
+    pack_panels.prepare(PANEL, paired)
+    multiply_tiles.prepare(weight_gradient, paired)
     (multiply_streamed_blocks if weight_gradient else multiply_blocks).prepare()
     prepare_copies()
-    for scheme in candidates(window):
+    for scheme in candidates(window, paired):
         screen_tile.prepare()
         convolve_tile_directly.prepare()
         for stage in (correlate_tiles,) if weight_gradient else (transform_weights, convolve_tiles):

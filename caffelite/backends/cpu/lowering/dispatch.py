@@ -18,7 +18,7 @@ def lower(plan: KernelPlan, op: ir.Operation) -> None:
         case ir.Statement() | ir.Host() | ir.Check():
             plan.append(op)
         case ir.MatMul():
-            matmul(plan, op.a, op.b, op.result)
+            matmul(plan, op)
         case ir.ConvTransposed():
             convolution.convolve_transposed(plan, op)
         case ir.Conv():

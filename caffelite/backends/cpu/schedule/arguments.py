@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caffelite.backends.cpu.schedule.calls import Call, Table
+from caffelite.backends.cpu.schedule.calls import Call, Table, value_bytes
 from caffelite.ir.sizes import Binding, Tape, is_open, key
 from caffelite.ir.tensor import Buffer, Tensor
 
@@ -37,7 +37,7 @@ class Arguments:
                 field = self._table(field)
             if isinstance(field, Tensor):
                 self.buffers.append((len(values), field.buffer))
-                values.append(field.buffer.dtype.itemsize * field.offset)
+                values.append(value_bytes(field) * field.offset)
             elif isinstance(field, tuple):
                 lists += self._flatten(field)
             elif isinstance(field, (list, slice)):

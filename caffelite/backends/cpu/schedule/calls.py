@@ -8,7 +8,21 @@ from typing import Any, NamedTuple
 
 from caffelite.blob import Shape
 from caffelite.ir.operations import Host, Operation, Statement
-from caffelite.ir.tensor import Buffer, Tensor
+from caffelite.ir.tensor import Buffer, Tensor, dense_strides
+
+
+class Halves(Tensor):
+    """A view of bfloat16 values, two to each float of the buffer. Only kernels and statements can use it."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def like(x: Tensor) -> Halves:
+        return Halves(Buffer((x.size + 1) // 2), x.shape, dense_strides(x.shape, x.order))
+
+
+def value_bytes(tensor: Tensor) -> int:
+    return 2 if isinstance(tensor, Halves) else tensor.buffer.dtype.itemsize
 
 
 class Call(NamedTuple):

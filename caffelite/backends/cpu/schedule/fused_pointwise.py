@@ -22,7 +22,7 @@ from caffelite.backends.cpu.kernels.pointwise import (
     finish_block,
     sweep_matrix,
 )
-from caffelite.backends.cpu.schedule.calls import Call, Group, Native
+from caffelite.backends.cpu.schedule.calls import Call, Group, Halves, Native, value_bytes
 from caffelite.backends.cpu.target import LANES, LINE, task_count
 from caffelite.blob import Shape
 from caffelite.ir.formulas import POSITIONS
@@ -91,7 +91,8 @@ class FusedPointwise:
             words += [operand, *steps, *[0] * (OPERAND_WORDS - 1 - len(steps))]
         if isinstance(partials, Tensor):
             self._plan_sums(partials, slots, pitch, columns)
-        return Code(access, tuple(self.nodes), self.stores, tuple(self.sums)), words + self.numbers
+        halves = tuple(index for index, operand in enumerate(self.operands) if isinstance(operand, Halves))
+        return Code(access, tuple(self.nodes), self.stores, tuple(self.sums), halves), words + self.numbers
 
     def _plan_sums(self, partials: Tensor, slots: int, pitch: int, columns: int) -> None:
         whole = Totals(partials, slots, len(self.sums) * pitch, pitch, columns, 0, 0)
@@ -112,7 +113,7 @@ class FusedPointwise:
         strides: Any = [(operand.stride_over(head.columns), operand.stride_over(rows)) for operand in self.operands]
         code, words = self._bind(strides, math.prod(shape[axis] for axis in head.columns), slots)
         streams = {
-            operand.identity: (operand, steps[1])
+            operand.identity: (operand, steps[1], value_bytes(operand))
             for operand, steps, access in zip(self.operands, strides, code.access)
             if access == "v" and operand.buffer is not POSITIONS
         }
