@@ -8,7 +8,6 @@ from typing import NamedTuple
 from caffelite.execution.parameters import ParameterBuffers
 from caffelite.graph.wiring import LayerInstance, Wiring
 from caffelite.ir.operations import Precision
-from caffelite.layers import traits_of
 from caffelite.layers.traits import Trait
 from caffelite.support.turns import Turns
 
@@ -37,7 +36,7 @@ class Context:
         self.timings: list[Timing] | None = None  # a list while profiling
 
     def precision_of(self, instance: LayerInstance) -> Precision:
-        return self.precision if instance.layer.blobs and not traits_of(instance.message) & Trait.LOSS else "float32"
+        return self.precision if instance.layer.blobs and Trait.LOSS not in instance.layer.traits else "float32"
 
     @cached_property
     def places(self) -> list[str]:

@@ -27,6 +27,7 @@ from caffelite.ir.operations import Precision
 from caffelite.layers.base import EagerLayer
 from caffelite.layers.planned import PlannedLayer
 from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter, NetState
+from caffelite.support import cores
 from caffelite.support.log import log
 
 LayerCallback = Callable[[int], object]
@@ -61,7 +62,7 @@ class Engine:
         # Whether layers that no weights file covers may run all the same, which is how fine-tuning starts.
         self.may_learn_afresh = bool(self.losses) or state.phase == TRAIN
         self._context = context = Context(wiring, observable, state.phase == TRAIN, file.message.force_backward)
-        self.buffers, self.turns = context.buffers, context.turns
+        self.buffers, self.turns, self._threads = context.buffers, context.turns, cores.threads
         self.watch(blob for _, blob, _ in self.losses)
         self._runners: list[PlannedRunner | EagerRunner] = []
         working = [instance for instance in self.instances if instance.message.type != "Input"]
@@ -122,6 +123,9 @@ class Engine:
     def forward(self, start: int = 0, end: int | None = None) -> None:
         end = len(self.instances) if end is None else end
         with self.turns.lock:
+            if self._threads != cores.threads:  # plans are cut for a number of threads
+                self._threads = cores.threads
+                self.buffers.forget_plans()
             self.require_weights(start, end)
             if self.callbacks:
                 self._layer_by_layer("forward", range(start, end), lambda index: self._forward(index, index + 1))
@@ -156,7 +160,7 @@ class Engine:
     def layers_with_statistics(self) -> list[PlannedLayer]:
         """Those whose blobs each forward pass changes."""
         layers = (layer for each in self.instances if isinstance(layer := each.layer, PlannedLayer))
-        return [layer for layer in layers if not (layer.learns or layer.repeatable)]
+        return [layer for layer in layers if not layer.repeatable and (layer.statistic_slots or not layer.learns)]
 
     @property
     def last_backward_range(self) -> range:

@@ -42,7 +42,8 @@ class BaseLayer:
     bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
     top_count: ClassVar[tuple[int, int]] = (1, 1)
     traits = Trait.NONE  # on the class, those that hold for any settings; on a layer, all that `traits_for` found
-    learns: ClassVar[bool] = True  # False where the blobs are statistics that no solver may touch
+    learns = True  # False where the blobs are statistics that no solver may touch
+    statistic_slots: Sequence[int] = ()  # of a layer that learns, the blobs that its forward pass gathers instead
 
     def __init__(self, message: LayerParameter) -> None:
         self.message = message
