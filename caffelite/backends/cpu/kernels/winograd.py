@@ -48,9 +48,9 @@ from caffelite.ir.sizes import ceil_div, deferred, round_up
 from caffelite.ir.tensor import Tensor
 from caffelite.support import cores
 
-SCHEMES = (Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5))
+SCHEMES = [Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5)]
 # This one magnifies the operands' rounding errors 1.7 times. The next larger would do so 6 times.
-SCHEMES += (Scheme(2, 3, paired=True),)
+SCHEMES += [Scheme(2, 3, paired=True)]
 MOST_BLOCK_TILES = 96
 SQUARE_CHAINS = 4  # independent sums, which hide the latency of an addition
 
