@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from dataclasses import dataclass
 
 from google.protobuf import text_format
@@ -15,6 +16,7 @@ from caffelite.formats.kinds import HEAD_BYTES, Kind, identify, wrong_kind
 from caffelite.formats.syntax import parse_text
 from caffelite.formats.text import PathLike, decode, open_input, read_limited
 from caffelite.formats.upgrade import upgrade_net, upgrade_solver
+from caffelite.formats.vendors import note_idle_settings
 from caffelite.proto.caffe_pb2 import NetParameter, SolverParameter
 
 
@@ -57,7 +59,9 @@ def with_fork(file: NetFile, fork: str | None) -> NetFile:
 
 def read_solver(path: PathLike) -> SolverParameter:
     solver = SolverParameter()
-    parse_text(_read(path, Kind.SOLVER), solver, str(path), Kind.SOLVER)
+    # TSN lists several GPUs in a field that holds one everywhere else.
+    text = re.sub(r"(?m)^([ \t]*device_id)(?=[ \t]*:[ \t]*\[)", r"\1s", _read(path, Kind.SOLVER))
+    parse_text(text, solver, str(path), Kind.SOLVER)
     with located(str(path)):
         upgrade_solver(solver)
     return solver
@@ -89,4 +93,5 @@ def _upgraded(message: NetParameter, places: list[str], source: str, input_place
         # Different names in an unknown encoding could decode alike, and would then be taken for one blob.
         if any("\ufffd" in top for top in layer.top):
             raise CaffeError(f"{place}: the name of a top is not valid UTF-8; save the file as UTF-8")
+    note_idle_settings(message, source)
     return NetFile(message, places, source)

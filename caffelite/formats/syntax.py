@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from caffelite.errors import CaffeError, located, suggestion
-from caffelite.formats.forks import MISSING_SOLVER_FIELDS, missing_layer
+from caffelite.formats.forks import MISSING_SETTINGS, missing_layer
 from caffelite.formats.kinds import Kind, identify_text, wrong_kind
 from caffelite.proto import caffe_pb2
 
@@ -32,6 +32,7 @@ _TOKEN = re.compile(
 )
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
 _LAST_WORD = re.compile(r"(?<!\w)(\w+)\W*\Z")
+_LAYER_TYPE = re.compile(r"""\btype\s*:\s*["']?(?P<type>\w+)["']?|(?P<open>[{<])|(?P<close>[}>])|"[^"\n]*"|'[^'\n]*'""")
 _COMMENT = re.compile(r"#.*")
 
 
@@ -143,12 +144,24 @@ def _explain(error: text_format.ParseError, lines: list[str], blocks: list[Block
     block = next((block for block in reversed(blocks) if block.first <= number <= block.last), None)
     if block is not None:
         body = _COMMENT.sub("", "\n".join(lines[block.first - 1 : block.last]))
-        for layer_type in re.findall(r"""\btype\s*:\s*["']?(\w+)""", body):
-            if reason := missing_layer(layer_type):
-                return CaffeError(f"{source}:{block.first}: {reason}")
+        if reason := _unknown_type(body, "has no field named" in cause and block.field == "layer"):
+            return CaffeError(f"{source}:{block.first}: {reason}")
         if block.last == UNCLOSED and re.search(r"""Expected "[}>]"|no field named "layers?"|'':""", str(error)):
             return CaffeError(f'{source}:{block.first}: this "{block.field}" block is never closed; a }} is missing')
     return CaffeError(f"{source}:{number}: {_reword(cause, lines[number - 1].strip()[:MAX_QUOTED])}")
+
+
+def _unknown_type(body: str, any_type: bool) -> str | None:
+    """Why the block's layer cannot be had: a fork's that we lack, or with `any_type`, whatever is not registered."""
+    from caffelite.layers import unknown_type
+
+    depth = 0
+    for token in _LAYER_TYPE.finditer(body):
+        depth += {"open": 1, "close": -1}.get(token.lastgroup or "", 0)
+        name = token["type"] if depth == 1 else None
+        if name and (reason := missing_layer(name, body) or (unknown_type(name) if any_type else None)):
+            return reason
+    return None
 
 
 def _reword(cause: str, line: str) -> str:
@@ -163,7 +176,8 @@ def _reword(cause: str, line: str) -> str:
         hint = suggestion(value.strip("\"'"), names).replace('"', "") or f" Choose from {', '.join(names)}."
         return f"{value} is not a valid {enum.name}.{hint}"
     if found := re.search(r'should not have multiple "(\w+)" fields', cause):
-        return f'"{found[1]}" is given twice; keep one'
+        why = ", as the YOLO fork does to train at several sizes" if found[1] == "resize_param" else ""
+        return f'"{found[1]}" is given twice{why}; keep one'
     if cause.endswith("got /."):
         return f"a comment starts with #, in: {line}"
     if cause.startswith("Expected string"):
@@ -181,8 +195,11 @@ def _unknown_field(owner: str, name: str) -> str:
     start = f'{owner} has no field "{name}".'
     if name[:1].isdigit():
         return f"{name} stands where a field name should. Write decimals with a point, and lists as [1, 2]."
-    if owner == "SolverParameter" and name in MISSING_SOLVER_FIELDS:
-        return f"{start} It is from the {MISSING_SOLVER_FIELDS[name]} fork, and caffelite does not have it."
+    if fork := MISSING_SETTINGS.get((owner, name)):
+        return (
+            f'the setting "{name}" is from the {fork} fork, and caffelite does not have it. '
+            "It can change the result, so remove it only if you can do without it."
+        )
     if owner == "LayerParameter" and name in ("blobs_lr", "weight_decay"):
         return f'{start} That is the older "layers" form; write param {{ lr_mult: ... decay_mult: ... }}.'
     homes = [key for key, field in fields.items() if field.message_type and name in field.message_type.fields_by_name]

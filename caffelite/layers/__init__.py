@@ -24,10 +24,16 @@ def layer_type_list() -> list[str]:
     return sorted(_registry())
 
 
+def unknown_type(type_name: str) -> str | None:
+    """The reason to refuse a type, or None if it is registered."""
+    if type_name in _registry():
+        return None
+    return missing_layer(type_name) or f'the layer type "{type_name}" is unknown.{suggestion(type_name, _registry())}'
+
+
 def layer_class(type_name: str) -> type[BaseLayer]:
-    if type_name not in _registry():
-        unknown = f'the layer type "{type_name}" is unknown.{suggestion(type_name, _registry())}'
-        raise CaffeError(missing_layer(type_name) or unknown)
+    if reason := unknown_type(type_name):
+        raise CaffeError(reason)
     return _registry()[type_name]
 
 

@@ -54,7 +54,7 @@ def _boxes(settings: PriorBoxParameter, fork: str) -> list[Box]:
 
 
 def fork_hint(priors: int, predicted: float) -> str:
-    """A sentence to append where a net predicts more boxes than it has priors, as some forks' nets do without `fork`."""
+    """A sentence to append where a net predicts more boxes than it has priors, as those of two forks do."""
     if predicted <= priors:
         return ""
     fork, name = ("textboxes", "TextBoxes") if predicted == 2 * priors else ("faceboxes", "FaceBoxes")
