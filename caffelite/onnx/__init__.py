@@ -22,10 +22,11 @@ def export_onnx(
     verify: bool = True,
     force: bool = False,
 ) -> float | None:
-    """Write the net's TEST phase as an ONNX file with a dynamic batch size. On any error, nothing is written.
+    """Write the net's TEST phase as an ONNX file whose batch, height and width are dynamic where the net allows.
 
-    `inputs` replaces the shapes that the prototxt declares. Returns the largest difference between ONNX Runtime and
-    our own pass as a share of the output's scale, or None if `verify` is off or ONNX Runtime is not installed.
+    `inputs` replaces the shapes that the prototxt declares, and fixes their height and width. On any error, nothing is
+    written. Returns the largest difference between ONNX Runtime and our own pass as a share of the output's scale, or
+    None if `verify` is off or ONNX Runtime is not installed.
     """
     import_extra("onnx", "onnx", "Export to ONNX")
     from caffelite.onnx.model import convert
@@ -33,10 +34,10 @@ def export_onnx(
 
     refuse_existing(output, force)
     net = Net(model, TEST, weights=weights, inputs=inputs)
-    graph, converted = convert(net)
+    graph, converted = convert(net, inputs or ())
     unloaded = net.engine.unloaded
     require(weights is not None or not unloaded.fillers, "the net has layers with weights; give its weights file")
     unloaded.refuse_use(0, len(net.layers))
     difference = compare(net, graph, converted) if verify else None
-    write_pieces(output, graph.pieces(converted))
+    write_pieces(output, graph.pieces(converted, graph.proto))
     return difference

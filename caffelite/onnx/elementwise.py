@@ -144,7 +144,7 @@ def batch_norm(writer: LayerWriter, layer: BatchNorm) -> str:
 
 @converts("MVN")
 def mvn(writer: LayerWriter, layer: MVN) -> str:
-    centred, variance = _centred(writer, writer.as_top(writer.x), list(layer.axes))
+    centred, variance = _centred(writer, writer.as_top(writer.x, writer.bottoms[0]), list(layer.axes))
     return (
         writer.op("Div", centred, writer.affine(writer.op("Sqrt", variance), 1, layer.eps)) if layer.scales else centred
     )

@@ -46,7 +46,7 @@ def recurrent(writer: LayerWriter, layer: LSTM | RNN) -> list[str]:
         given = op("Add", given, op("MatMul", op("Flatten", rest[0]), writer.params[2].T))
     state = [writer.reshape(part, -1, layer.outputs) for part in rest[layer.statics :]]
     if not state:
-        state = [op("Expand", 0.0, writer.sized_like(op("Transpose", cont), 1, layer.outputs))] * layer.state_count
+        state = [op("Expand", 0.0, [writer.bottoms[0][1], layer.outputs])] * layer.state_count
     inputs = [*state, given, op("Unsqueeze", cont, [2])]
     *state, y = writer.ops("Scan", len(state) + 1, *inputs, body=_one_step(writer, layer), num_scan_inputs=2)
     if isinstance(layer, RNN):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from caffelite.layers.base import BaseLayer, canonical_axis
 from caffelite.layers.branching import Concat
@@ -32,7 +33,7 @@ def parameter(writer: LayerWriter, layer: BaseLayer) -> str:
 
 @converts("Flatten", "Reshape")
 def reshape(writer: LayerWriter, layer: BaseLayer) -> str:
-    return writer.as_top(writer.x)
+    return writer.as_top(writer.x, writer.bottoms[0])
 
 
 @converts("Concat")
@@ -53,10 +54,7 @@ def crop(writer: LayerWriter, layer: Crop) -> str:
     shape, size = writer.bottoms[0], writer.tops[0]
     axis = canonical_axis(layer.message.crop_param.axis, shape)
     starts = layer.offsets(shape, size)[axis:]
-    if size[axis:] == writer.other_tops[0][axis:]:
-        ends = writer.constant([start + length for start, length in zip(starts, size[axis:])])
-    else:
-        ends = writer.op("Add", writer.op("Shape", writer.inputs[1], start=axis), starts)
+    ends = [start + length for start, length in zip(starts, size[axis:])]
     return writer.op("Slice", writer.x, starts, ends, range(axis, len(shape)))
 
 
@@ -67,7 +65,9 @@ def crop_center(writer: LayerWriter, layer: CropCenter) -> str:
 
 @converts("Tile")
 def tile(writer: LayerWriter, layer: Tile) -> str:
-    return writer.op("Tile", writer.x, [top // bottom for top, bottom in zip(writer.tops[0], writer.bottoms[0])])
+    repeats = [1] * len(writer.tops[0])
+    repeats[layer.axis] = layer.tiles
+    return writer.op("Tile", writer.x, repeats)
 
 
 @converts("Permute")
@@ -102,7 +102,7 @@ def argmax(writer: LayerWriter, layer: ArgMax) -> str:
     )
     backwards = writer.op("Slice", x, [-1], [-TO_THE_END], [axis], [-1])  # of equal values, Caffe takes the last
     values, places = writer.ops("TopK", 2, backwards, [layer.top_k], axis=axis)
-    last = writer.op("Sub", writer.op("Shape", x, start=axis, end=axis + 1), 1)
+    last = [(math.prod(writer.bottoms[0][1:]) if layer.axis is None else writer.bottoms[0][axis]) - 1]
     positions = writer.op("Cast", writer.op("Sub", last, places), to=FLOAT)
     if layer.axis is not None:
         return values if layer.gives_values else positions

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import numpy as np
@@ -11,28 +13,49 @@ from caffelite.blob import Array, Blob
 from caffelite.errors import CaffeError, require
 from caffelite.formats.wire import piece_bytes
 from caffelite.net import Net
-from caffelite.onnx.graph import Graph
+from caffelite.onnx.graph import FLOAT, Graph
+from caffelite.onnx.sizes import Lengths
 
+Values = dict[str, Array]
 TOLERANCE = 1e-4
 REMEDY = "Nothing was written; to export it all the same, pass --noverify"
 
 
-def _run(graph: Graph, model: onnx.ModelProto, feed: dict[str, Array], inner: list[str]) -> dict[str, Array]:
-    """The outputs, and the `inner` values too."""
+def _opened(graph: Graph) -> onnx.GraphProto:
+    """A copy in which the made-up values are inputs, and the bottoms of the layers that choose are outputs."""
+    proto = onnx.GraphProto()
+    proto.CopyFrom(graph.proto)
+    for node in proto.node:
+        if node.output[0] in graph.made_up:
+            proto.input.append(onnx.helper.make_tensor_value_info(node.output[0], FLOAT, None))
+            node.output[0] = graph.fresh("replaced")
+    for name in sorted({name for pairs in graph.jumps.values() for name, _ in pairs}):
+        proto.output.add(name=name)
+    return proto
+
+
+def _runner(graph: Graph, model: onnx.ModelProto) -> Callable[[Values], Values]:
     import onnxruntime
 
-    count = len(graph.proto.output)
-    for name in sorted(set(inner) - {output.name for output in graph.proto.output} - set(feed)):
-        graph.proto.output.add(name=name)
-    names, pieces = [output.name for output in graph.proto.output], graph.pieces(model)
-    del graph.proto.output[count:]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_prepacking", "1")  # which a single pass would not repay
-    try:
-        serialized = b"".join(map(piece_bytes, pieces))
+    options.add_session_config_entry("session.disable_prepacking", "1")  # which two passes would not repay
+    proto = _opened(graph)
+    names, serialized = [output.name for output in proto.output], b"".join(map(piece_bytes, graph.pieces(model, proto)))
+    with _blaming_the_runtime():
         session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
-        return feed | dict(zip(names, session.run(names, feed)))
+
+    def run(feed: Values) -> Values:
+        with _blaming_the_runtime():
+            return feed | dict(zip(names, session.run(names, feed)))
+
+    return run
+
+
+@contextmanager
+def _blaming_the_runtime() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # its errors have no base class of their own
         raise CaffeError(f"ONNX Runtime cannot run the converted net: {error}. {REMEDY}") from error
 
@@ -47,27 +70,44 @@ def _difference(name: str, blob: Blob, theirs: Array) -> float:
     return difference
 
 
-def compare(net: Net, graph: Graph, model: onnx.ModelProto) -> float | None:
-    """The largest difference on a random input, as a share of the scale, or None without ONNX Runtime.
-
-    Rounding can flip a choice between near ties. So before a layer that chooses, its bottoms are compared, and our
-    pass goes on from ONNX Runtime's values.
-    """
-    if find_spec("onnxruntime") is None:
-        return None
-    random, feed = np.random.default_rng(0), {}
-    for name in net.inputs:
-        blob = net.blobs[name]
-        blob.data[...] = feed[name] = np.asarray(random.random(blob.shape) * (name not in graph.indices), np.float32)
-    theirs = _run(graph, model, feed, [name for names in graph.jumps.values() for name in names])
-    differences, start = [], 0
-    for index, names in graph.jumps.items():
+def _compare_at(net: Net, graph: Graph, run: Callable[[Values], Values], lengths: Lengths) -> float:
+    random, feed, value_of = np.random.default_rng(0), {}, graph.sizes.evaluator(lengths)
+    for name, (admitted, open_shape) in graph.inputs.items():
+        blob, shape = net.blobs[name], tuple(map(value_of, open_shape))
+        blob.reshape(*shape)
+        blob.data[...] = feed[name] = np.asarray(random.random(shape) * (admitted not in graph.indices), np.float32)
+    for name, (open_shape, maker) in graph.made_up.items():
+        feed[name] = maker(random, tuple(map(value_of, open_shape))).astype(np.float32)
+    theirs, differences, start = run(feed), [], 0
+    for index, pairs in graph.jumps.items():
         net.engine.forward(start, index)
-        instance, start = net.engine.instances[index], index
-        for label, blob, name in zip(instance.message.bottom, instance.bottoms, names):
-            differences.append(_difference(label, blob, theirs[name]))
-            blob.data[...] = theirs[name]
+        instance, start = net.engine.instances[index], index + 1
+        for label, blob, (computed, _) in zip(instance.message.bottom, instance.bottoms, pairs):
+            differences.append(_difference(label, blob, theirs[computed]))
+        for blob, (_, read) in zip(instance.bottoms, pairs):
+            blob.data[...] = theirs[read]
+        net.engine.forward(index, start)
+        for blob, (computed, read) in zip(instance.bottoms, pairs):
+            if read != computed:  # other layers may share the values
+                blob.data[...] = theirs[computed]
     net.engine.forward(start, len(net.layers))
     for name, output in zip(net.outputs, graph.proto.output):
         differences.append(_difference(name, net.blobs[name], theirs[output.name]))
+    return max(differences)
+
+
+def compare(net: Net, graph: Graph, model: onnx.ModelProto) -> float | None:
+    """The largest difference on random inputs of two sizes, as a share of the scale, or None without ONNX Runtime.
+
+    Rounding can flip a choice between near ties. So before a layer that chooses, its bottoms are compared, and both
+    engines go on from the same values: ONNX Runtime's, or for a detector ones that are made up to hold boxes.
+    """
+    if find_spec("onnxruntime") is None:
+        return None
+    run, differences = _runner(graph, model), []
+    states = [(instance.layer, instance.layer.get_state()) for instance in net.engine.instances]
+    for lengths in graph.sizes.examples():
+        for layer, state in states:  # the file's recurrent layers start afresh in each run
+            layer.set_state(state)
+        differences.append(_compare_at(net, graph, run, lengths))
     return max(differences)

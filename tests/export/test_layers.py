@@ -1,23 +1,25 @@
-"""Each layer, exported and run in ONNX Runtime at batch sizes that the export never saw."""
+"""Each layer, exported and run in each runtime at sizes that the export never saw."""
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from gradient_check import layer
+from onnx_runtimes import RUNTIMES, opencv
 
 import caffelite
 from caffelite.formats.prototxt import parse_net
 from caffelite.onnx.model import CONVERTERS
 
 IMAGE = (4, 7, 6)
+GROWTH, FIXED = [(0, 0), (1, 3), (5, 2), (6, 7)], [(0, 0), (0, 0)]
 STEPS = {"x": (3, 5), "cont": (3,)}
 WITH_MASK = 'layer { name: "p" type: "Pooling" bottom: "x" top: "p" top: "m" pooling_param { %s } }'
 
 
-def case(kind, settings="", tops="y", before="", bottoms=None, **inputs):
+def case(kind, settings="", tops="y", before="", bottoms=None, growth=GROWTH, **inputs):
+    """`growth` is what the runs add to the height and the width of each image."""
     inputs = inputs or {"x": IMAGE}
-    return pytest.param(before + layer(kind, bottoms or " ".join(inputs), tops, settings), inputs, id=kind)
+    return pytest.param(before + layer(kind, bottoms or " ".join(inputs), tops, settings), inputs, growth, id=kind)
 
 
 CASES = [
@@ -49,14 +51,20 @@ CASES = [
     case("LRN", "lrn_param { local_size: 3 alpha: 2 k: 2 norm_region: WITHIN_CHANNEL }"),
     case("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
     case("Convolution", "convolution_param { num_output: 6 group: 2 kernel_size: 3 pad_h: 2 pad_w: 1 dilation: 2 }"),
-    case("Convolution", "convolution_param { num_output: 2 kernel_size: 3 stride: 2 axis: 2 bias_term: false }"),
+    case(
+        "Convolution",
+        "convolution_param { num_output: 2 kernel_size: 3 stride: 2 axis: 2 bias_term: false }",
+        growth=[(0, 0), (0, 3)],
+    ),
     case("Convolution", "convolution_param { num_output: 2 kernel_size: 1 }", x=(5,)),
     case("ConvolutionDepthwise", "convolution_param { num_output: 4 kernel_size: 3 }"),
     case("DepthwiseConvolution", "convolution_param { num_output: 8 kernel_size: 3 }"),
     case("Deconvolution", "convolution_param { num_output: 6 group: 2 kernel_size: 4 stride: 2 pad: 1 }"),
     case("Im2col", "convolution_param { kernel_h: 2 kernel_w: 3 pad: 1 }"),
-    case("InnerProduct", "inner_product_param { num_output: 3 }"),
-    case("InnerProduct", "inner_product_param { num_output: 3 axis: 2 transpose: true bias_term: false }"),
+    case("InnerProduct", "inner_product_param { num_output: 3 }", growth=FIXED),
+    case(
+        "InnerProduct", "inner_product_param { num_output: 3 axis: 2 transpose: true bias_term: false }", growth=FIXED
+    ),
     case("Embed", "embed_param { num_output: 3 input_dim: 5 }", index=(2,)),
     *(
         case("Pooling", f"pooling_param {{ pool: {method} {window} }}")
@@ -66,22 +74,38 @@ CASES = [
             "kernel_size: 3 stride: 2 pad: 1",
             "kernel_size: 2 stride: 2 pad: 1",
             "kernel_size: 1 stride: 2",
+            "kernel_size: 3 stride: 1 pad: 1",
+            "kernel_size: 4 stride: 3 pad: 1",
+            "kernel_size: 2 stride: 3 pad_h: 1 pad_w: 0",
+            "kernel_size: 3 stride: 2 pad: 2 ceil_mode: false",
             "kernel_size: 2 stride: 2 ceil_mode: false",
             "global_pooling: true",
         )
     ),
     case("Pooling", "pooling_param { kernel_size: 3 stride: 2 pad: 1 }", "y mask"),
     case("Pooling", "pooling_param { pool: STOCHASTIC kernel_size: 3 stride: 2 }"),
+    case("Pooling", "pooling_param { global_pooling: true }", "y mask"),
+    case("Pooling", "pooling_param { pool: STOCHASTIC global_pooling: true }"),
     case("SPP", "spp_param { pyramid_height: 2 pool: AVE }"),
+    case("SPP", "spp_param { pyramid_height: 3 }"),
+    case("SPP", "spp_param { pyramid_height: 1 pool: STOCHASTIC }"),
+    case("Upsample", before=WITH_MASK % "kernel_size: 2 stride: 2", bottoms="p m"),
     case(
-        "Upsample", "upsample_param { pad_out_h: true }", before=WITH_MASK % "kernel_size: 2 stride: 2", bottoms="p m"
+        "Upsample",
+        "upsample_param { pad_out_h: true }",
+        before=WITH_MASK % "kernel_size: 2 stride: 2",
+        bottoms="p m",
+        growth=[(0, 0), (2, 4)],
     ),
     case("Interp", "interp_param { zoom_factor: 3 pad_beg: -1 }"),
     case("Interp", "interp_param { height: 1 width: 4 }"),
+    case("Interp", "interp_param { shrink_factor: 2 pad_end: -1 }"),
+    case("Interp", x=IMAGE, b=(1, 9, 4)),
     case("Split", tops="y z"),
     case("Silence", tops="", x=IMAGE, b=IMAGE, bottoms="b", before=layer("ReLU")),
-    case("Parameter", "parameter_param { shape { dim: 3 } }", bottoms=" "),
-    case("Reshape", "reshape_param { shape { dim: -1 dim: 6 } }"),
+    case("Parameter", "parameter_param { shape { dim: 3 } }", bottoms=" ", before=layer("ReLU", "x", "z")),
+    case("Reshape", "reshape_param { shape { dim: -1 dim: 6 } }", growth=[(0, 0), (2, 2)]),
+    case("Reshape", "reshape_param { shape { dim: 2 dim: -1 } axis: 1 num_axes: 1 }"),
     case("Reshape", "reshape_param { shape { dim: 0 dim: -1 dim: 2 } }"),
     case("Concat", "concat_param { axis: 0 }", x=IMAGE, b=IMAGE),
     case("Slice", tops="y z"),
@@ -101,28 +125,32 @@ CASES = [
     case("ArgMax", "argmax_param { top_k: 2 axis: -3 }", before=layer("ReLU", "x", "x")),
     case("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }", x=IMAGE, regions=(5,)),
     case("PriorBox", "prior_box_param { min_size: 3 aspect_ratio: 2 }", x=IMAGE, image=(3, 20, 30)),
+    case("PriorBox", "prior_box_param { min_size: 3 max_size: 9 step: 4 img_size: 30 clip: true }", bottoms="x x"),
     case("LSTM", "recurrent_param { num_output: 4 }", **STEPS),
     case("RNN", "recurrent_param { num_output: 4 }", **STEPS),
 ]
 
 
-def agree(text, shapes, feeds, folder):
-    """Export with random weights, and compare both engines on each feed. Returns the model and our last outputs."""
-    random = np.random.default_rng(0)
-    source = caffelite.Net(parse_net(text, "net"), caffelite.TEST, inputs=shapes)
+def declaration(shapes):
+    return "".join(f'input: "{name}" input_shape {{ dim: {list(shape)} }}\n' for name, shape in shapes.items())
+
+
+def agree(text, shapes, feeds, folder, runtime, fixed=False):
+    """Export with random weights, and compare both engines on each feed. Returns our last outputs."""
+    random, message = np.random.default_rng(0), parse_net(declaration(shapes) + text, "net")
+    source = caffelite.Net(message, caffelite.TEST)
     for own in source.layers:
         for blob in own.blobs:
             blob.data[...] = random.uniform(-0.5 if own.learns else 0.5, 1, blob.shape)
     source.save(folder / "weights")
     path, weights = folder / "net.onnx", folder / "weights" if source.params else None
-    assert caffelite.export_onnx(parse_net(text, "net"), weights, path, inputs=shapes) <= 1e-4
+    assert caffelite.export_onnx(message, weights, path, inputs=shapes if fixed else None, force=True) <= 1e-4
     onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path)
+    run = runtime(path)
     for feed in feeds:
         sizes = {name: values.shape for name, values in feed.items()}
-        net = caffelite.Net(parse_net(text, "net"), caffelite.TEST, weights=weights, inputs=sizes)
-        ours = net.forward(**feed)
-        for expected, found in zip(ours.values(), session.run(list(ours), feed), strict=True):
+        ours = caffelite.Net(message, caffelite.TEST, weights=weights, inputs=sizes).forward(**feed)
+        for expected, found in zip(ours.values(), run(feed, list(ours)), strict=True):
             assert found.shape == expected.shape
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
     return ours
@@ -141,10 +169,22 @@ def random_feed(shapes, batch):
     }
 
 
-@pytest.mark.parametrize(("text", "shapes"), CASES)
-def test_layer(text, shapes, tmp_path):
-    feeds = [random_feed(shapes, batch) for batch in (1, 5)]
-    agree(text, {name: (4, *shape) for name, shape in shapes.items()}, feeds, tmp_path)
+def grown(shapes, growth):
+    return {
+        name: (shape[0], *np.add(shape[1:], growth)) if len(shape) == 3 and shape[1:] != (1, 1) else shape
+        for name, shape in shapes.items()
+    }
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(("text", "shapes", "growth"), CASES)
+def test_layer(text, shapes, growth, runtime, tmp_path):
+    if runtime is opencv and '"ROIPooling"' in text:
+        pytest.skip("OpenCV has no MaxRoiPool")
+    feeds = [random_feed(grown(shapes, own), batch) for own, batch in zip(growth, (1, 5, 2, 1))]
+    declared = {name: (4, *shape) for name, shape in shapes.items()}
+    agree(text, declared, feeds, tmp_path, runtime)
+    agree(text, declared, feeds[:1], tmp_path, runtime, fixed=True)
 
 
 def test_every_converter_has_a_test():
@@ -162,9 +202,10 @@ def test_every_converter_has_a_test():
         (layer("LSTMUnit", "c x cont", "c1 h"), {"c": (1, 2, 3), "x": (1, 2, 12), "cont": (1, 2)}),
     ],
 )
-def test_recurrent_state(text, shapes, tmp_path):
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_recurrent_state(text, shapes, runtime, tmp_path):
     feed = {name: random_feed({name: shape[1:]}, shape[0])[name] for name, shape in shapes.items()}
-    agree(text, shapes, [feed], tmp_path)
+    agree(text, shapes, [feed], tmp_path, runtime)
 
 
 @pytest.mark.parametrize(
@@ -176,14 +217,17 @@ def test_recurrent_state(text, shapes, tmp_path):
         ("code_type: CORNER variance_encoded_in_target: true", 1),
     ],
 )
-def test_detections(settings, sets, tmp_path):
-    text = layer("PriorBox", "x x", "priors", "prior_box_param { min_size: 2 aspect_ratio: 2 }") + layer(
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_detections(settings, sets, runtime, tmp_path):
+    text = layer("PriorBox", "x x", "priors", "prior_box_param { min_size: 2 aspect_ratio: 2 }")
+    text += layer("Flatten", "offsets", "flat_offsets") + layer("Flatten", "scores", "flat_scores")
+    text += layer(
         "DetectionOutput",
-        "offsets scores priors",
+        "flat_offsets flat_scores priors",
         settings=f"detection_output_param {{ num_classes: 3 confidence_threshold: 0.5 {settings} }}",
     )
-    shapes = {"x": (1, 4, 5), "offsets": (60 * 4 * sets,), "scores": (60 * 3,)}
-    nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 180), np.float32)}
-    feeds = [nothing, random_feed(shapes, 1), random_feed(shapes, 4)]
-    ours = agree(text, {name: (1, *shape) for name, shape in shapes.items()}, feeds, tmp_path)
+    shapes = {"x": (1, 4, 5), "offsets": (12 * sets, 4, 5), "scores": (9, 4, 5)}
+    nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 9, 4, 5), np.float32)}
+    feeds = [nothing, random_feed(grown(shapes, (-3, -4)), 1), random_feed(grown(shapes, (1, 3)), 4)]
+    ours = agree(text, {name: (1, *shape) for name, shape in shapes.items()}, feeds, tmp_path, runtime)
     assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 36

@@ -1,7 +1,8 @@
 """Convert a net and its weights to ONNX. Needs the "onnx" extra.
 
-Inputs and outputs keep their blobs' names, and the batch size is dynamic. If ONNX Runtime is
-installed, the result is first checked against caffelite's own forward pass.
+Inputs and outputs keep their blobs' names, and the batch size, height and width are dynamic where
+the net allows. --input fixes an input's height and width. If ONNX Runtime is installed, the result
+is first checked against caffelite's own forward pass, at two sizes.
 
 Example:
   caffelite export --model deploy.prototxt --weights net.caffemodel --output net.onnx
