@@ -25,6 +25,7 @@ GROUPS = {
     "Prepare data": {
         "dataset": "prepare a standard data set",
         "convert_imageset": "pack listed images into a database",
+        "convert_annoset": "pack images and their boxes into a database",
         "compute_image_mean": "average the images of a database",
     },
     "Inspect": {

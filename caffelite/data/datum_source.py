@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from caffelite.data.stream import Batch, Cursor
 from caffelite.data.transform import Transform
 from caffelite.data.workers import Workers
 from caffelite.errors import located
+from caffelite.proto.caffe_pb2 import Datum
 
 
 class DatumSource:
@@ -23,9 +25,19 @@ class DatumSource:
         self._database = open_database(path)
         key, record = self._database.first()
         with located(record_name(path, key)):
-            self._shape = transform.output_shape(datum_image(parse_datum(record), transform.color).shape)
-        self._layout = RawLayout(record)
+            self._shape = transform.output_shape(datum_image(self._datum(record), transform.color).shape)
+        self._first = record
         self._pid = os.getpid()
+
+    @cached_property
+    def _layout(self) -> RawLayout:
+        return RawLayout(self._first)
+
+    def _datum(self, record: bytes) -> Datum:
+        return parse_datum(record)
+
+    def _draws(self, cursor: Cursor) -> Array | None:
+        return self._transform.draws(cursor)
 
     def shapes(self) -> list[Shape]:
         return [self._shape, ()]
@@ -34,17 +46,14 @@ class DatumSource:
         database = self._database if os.getpid() == self._pid else open_database(self._folder)
         workers = Workers()
         for keys, records, last_key in database.shares(cursor.key, cursor.span, cursor.rank, cursor.ranks):
-            draws = self._transform.draws(cursor)
-            if unpacked := self._layout.unpack(records):
-                arrays = self._transform.cut(unpacked[0], draws), unpacked[1]
-            else:
-                arrays = self._parse(keys, records, draws, workers)
+            draws = self._draws(cursor)
+            arrays = self._arrays(keys, records, draws, workers)
             cursor = cursor.advanced(last_key)
             yield Batch(arrays, cursor, draws)
 
-    def _parse(
-        self, keys: list[bytes], records: list[bytes], draws: Array | None, workers: Workers
-    ) -> tuple[Array, Array]:
+    def _arrays(self, keys: list[bytes], records: list[bytes], draws: Array | None, pool: Workers) -> tuple[Array, ...]:
+        if not self._transform.resizer and (unpacked := self._layout.unpack(records)):
+            return self._transform.cut(unpacked[0], draws), unpacked[1]
         labels = np.empty(len(records), np.float32)
 
         def load(item: int) -> Array:
@@ -55,4 +64,4 @@ class DatumSource:
         def name(item: int) -> str:
             return record_name(self._path, keys[item])
 
-        return self._transform.gather(load, name, len(records), draws, workers), labels
+        return self._transform.gather(load, name, len(records), draws, pool), labels

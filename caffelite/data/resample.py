@@ -17,6 +17,8 @@ MAX_ORDER = 5
 BLUR_REACH = 4  # standard deviations
 CHUNK_VALUES = 2**16  # gathered at a time, so that they stay in the cache
 
+Taps = tuple[Array, Array]  # for each new row, the old rows that it sums and their weights: both (new, taps)
+
 
 def _blur_sigma(old: int, new: int) -> float:
     return max(0, (old / new - 1) / 2)
@@ -31,8 +33,9 @@ def _blur_filter(sigma: float) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _taps(old: int, new: int, order: int, by_area: bool) -> tuple[Array, Array]:
-    """For each new row, the old rows that it sums and their weights: two (new, taps) arrays."""
+def _taps(old: int, new: int, order: int, by_area: bool) -> Taps | None:
+    if old == new:
+        return None
     centres: Array
     if by_area:
         centres, smoothing = (np.arange(new) + 0.5) * (old / new) - 0.5, _blur_filter(_blur_sigma(old, new))
@@ -47,11 +50,11 @@ def _taps(old: int, new: int, order: int, by_area: bool) -> tuple[Array, Array]:
     return np.minimum(rows, period - rows), weights.astype(np.float32)
 
 
-def _resample_rows(matrix: Array, new: int, order: int, by_area: bool) -> Array:
-    """An (old, n) matrix with `new` rows instead. It avoids BLAS, whose threads would spin against the net's."""
-    if new == len(matrix):
+def _resample_rows(matrix: Array, taps: Taps | None) -> Array:
+    """It avoids BLAS, whose threads would spin against the net's."""
+    if taps is None:
         return matrix
-    rows, weights = _taps(len(matrix), new, order, by_area)
+    (rows, weights), new = taps, len(taps[0])
     matrix = np.ascontiguousarray(matrix)
     result = np.empty((new, matrix.shape[1]), np.float32)
     step = max(1, CHUNK_VALUES // (rows.shape[1] * matrix.shape[1]))
@@ -81,7 +84,12 @@ def resample(image: Array, height: int, width: int, order: int, by_area: bool) -
     """
     if order > 1:
         return _resample_by_splines(image, height, width, order, by_area)
+    return resample_by_taps(image, *(_taps(*sizes, order, by_area) for sizes in zip(image.shape, (height, width))))
+
+
+def resample_by_taps(image: Array, down: Taps | None, across: Taps | None) -> Array:
+    """A new float32 image. An axis without taps stays as it is."""
     old_height, old_width, *channels = image.shape
-    rows = _resample_rows(image.astype(np.float32, copy=False).reshape(old_height, -1), height, order, by_area)
-    columns = _resample_rows(rows.T.reshape(old_width, -1), width, order, by_area)  # (width, channels * height)
-    return columns.reshape(-1, height).T.copy().reshape(height, width, *channels)
+    rows = _resample_rows(image.astype(np.float32, copy=False).reshape(old_height, -1), down)
+    columns = _resample_rows(rows.T.reshape(old_width, -1), across)  # (width, channels * height)
+    return columns.reshape(-1, len(rows)).T.copy().reshape(len(rows), len(columns), *channels)

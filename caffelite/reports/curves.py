@@ -19,7 +19,7 @@ _ITERATION = re.compile(
 )
 _OUTPUT = re.compile(r"(?:Train|Test) net output #\d+: ")
 _VALUE = re.compile(rf" = (?P<value>{_NUMBER})(?: \(\* {_NUMBER} = (?P<weighted>{_NUMBER}) loss\))?\s*$")
-ACCURACY_NAME = re.compile(r"acc|top[-_ ]?\d", re.IGNORECASE)
+ACCURACY_NAME = re.compile(r"acc|detection_eval|top[-_ ]?\d", re.IGNORECASE)
 
 
 class Key(NamedTuple):

@@ -9,9 +9,11 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.errors import CaffeError
 from caffelite.net import Net
+from caffelite.solvers.precision import average_precisions
 
 Scores = dict[str, Array]
-Sums = tuple[int, float, Scores]  # a count of batches, and the totals of their losses and outputs
+Rows = dict[str, list[Array]]  # of detections, for each output that lists them
+Sums = tuple[int, float, Scores, Rows]  # a count of batches, the totals of their losses and outputs, and their rows
 
 
 def outputs(net: Net) -> Scores:
@@ -20,19 +22,34 @@ def outputs(net: Net) -> Scores:
 
 
 class Tally:
-    """Runs a net batch by batch, and keeps the means of its outputs."""
+    """Runs a net batch by batch, and keeps the means of its outputs.
 
-    def __init__(self, net: Net) -> None:
+    The score of a DetectionEvaluate layer is its mean average precision. With `detection`, so is that of any other
+    output that has the same form.
+    """
+
+    def __init__(self, net: Net, ap_version: str = "Integral", detection: bool = False) -> None:
         self.net, self.batches, self._loss = net, 0, 0.0
         self._totals: Scores = {}
+        self._rows: Rows = {}
+        self._ap_version, self._detection = ap_version, detection
+        messages = (instance.message for instance in net.engine.instances)
+        self._evaluations = {message.top[0] for message in messages if message.type == "DetectionEvaluate"}
+
+    def _lists_detections(self, name: str) -> bool:
+        return name in self._evaluations or (self._detection and self.net.blobs[name].shape[3:] == (5,))
 
     def run_batch(self) -> Scores:
+        """Returns the batch's outputs, except for lists of detections."""
         loss = self.net.engine.forward_loss()
         scores = outputs(self.net)
-        self._add(1, loss, scores)
+        rows = {name: [scores.pop(name).reshape(-1, 5).copy()] for name in filter(self._lists_detections, list(scores))}
+        self._add(1, loss, scores, rows)
         return scores
 
-    def _add(self, batches: int, loss: float, scores: Scores) -> None:
+    def _add(self, batches: int, loss: float, scores: Scores, rows: Rows) -> None:
+        for name, parts in rows.items():
+            self._rows.setdefault(name, []).extend(parts)
         for name, values in scores.items():
             if not self.batches:
                 self._totals[name] = np.zeros(values.size)
@@ -44,17 +61,28 @@ class Tally:
 
     @property
     def sums(self) -> Sums:
-        return self.batches, self._loss, self._totals
+        return self.batches, self._loss, self._totals, self._rows
 
     def replace(self, parts: Iterable[Sums]) -> None:
         """Become the total of several tallies."""
-        self.batches, self._loss, self._totals = 0, 0.0, {}
+        self.batches, self._loss, self._totals, self._rows = 0, 0.0, {}, {}
         for part in parts:
             self._add(*part)
 
     @property
+    def precisions(self) -> dict[str, dict[int, float]]:
+        """For each list of detections, the average precision of each class."""
+        return {name: average_precisions(np.concatenate(rows), self._ap_version) for name, rows in self._rows.items()}
+
+    @property
     def means(self) -> Scores:
-        return {name: total / self.batches for name, total in self._totals.items()}
+        means = {name: total / self.batches for name, total in self._totals.items()}
+        for name, classes in self.precisions.items():
+            means[name] = np.array([sum(classes.values()) / max(len(classes), 1)])
+        return {name: means[name] for name in self.net.outputs if name in means}
+
+    def describe_classes(self) -> list[str]:
+        return [f"class{label}: {score:g}" for scores in self.precisions.values() for label, score in scores.items()]
 
     @property
     def loss(self) -> float:

@@ -19,6 +19,7 @@ from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.solvers import diagnosis
 from caffelite.solvers.nets import build_nets
+from caffelite.solvers.precision import check_evaluation
 from caffelite.solvers.process_group import join_group
 from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
 from caffelite.solvers.schedule import learning_rate, steps_taken
@@ -46,14 +47,17 @@ class Solver:
 
     type: ClassVar[str] = ""
 
-    def __init__(self, solver_file: SolverSource, *, observable: bool = True) -> None:
+    def __init__(self, solver_file: SolverSource, *, observable: bool = True, fork: str | None = None) -> None:
         self._group = group = join_group()
         settings = load_settings(solver_file)
         self.param = param = settings.message
         if self.type:
             param.type = self.type
+        if fork:
+            param.fork = fork
         with located(settings.source):
             check_settings(param)
+            check_evaluation(param)
         log.info("Initializing solver from parameters: \n%s", text_format.MessageToString(param).rstrip())
         if param.solver_mode == SolverParameter.GPU:
             runtime.set_mode_gpu()
@@ -266,7 +270,7 @@ class Solver:
         before = [layer_states(net) for net in self.test_nets]
         for index, (net, batches) in enumerate(zip(self.test_nets, self.param.test_iter)):
             log.info("Iteration %d, Testing net (#%d)", self.iter, index)
-            tally = Tally(net)
+            tally = Tally(net, self.param.ap_version, self.param.eval_type == "detection")
             if not self._run_test(tally, batches):
                 log.info("Test interrupted.")
                 for rewound, states in zip(self.test_nets, before):  # whoever goes on repeats the whole test
@@ -275,6 +279,8 @@ class Solver:
             self.test_scores[index] = tally.means
             if self.param.test_compute_loss:
                 log.info("Test loss: %g", tally.loss)
+            for line in tally.describe_classes() if self.param.show_per_class_result else ():
+                log.info("%s", line)
             for number, line in enumerate(describe(net, self.test_scores[index])):
                 log.info("    Test net output #%d: %s", number, line)
         return True

@@ -9,6 +9,10 @@ Example:
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from caffelite.data.imageset import Packing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,17 +30,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an existing database")
 
 
-def run(args: argparse.Namespace) -> None:
-    from caffelite.data.imageset import Packing, pack_images
-    from caffelite.data.lists import ImageList
-    from caffelite.data.writer import create_database
+def packing_of(args: argparse.Namespace, min_dim: int = 0, max_dim: int = 0) -> Packing:
+    from caffelite.data.imageset import Packing
     from caffelite.errors import require
-    from caffelite.support.log import log
 
     size = (max(0, args.resize_height), max(0, args.resize_width))
     require(all(size) == any(size), "give both --resize_height and --resize_width, or neither")
+    require(not any(size) or max(min_dim, max_dim) <= 0, "give a size, or --min_dim and --max_dim, but not both")
     encoded = args.encoded or bool(args.encode_type)
-    packing = Packing(not args.gray, size if any(size) else None, encoded, args.encode_type)
+    return Packing(not args.gray, size if any(size) else None, encoded, args.encode_type, min_dim, max_dim)
+
+
+def run(args: argparse.Namespace) -> None:
+    from caffelite.data.imageset import pack_images
+    from caffelite.data.lists import ImageList
+    from caffelite.data.writer import create_database
+    from caffelite.support.log import log
+
+    packing = packing_of(args)
     with create_database(args.database, args.backend, args.force) as writer:
         entries = ImageList(args.list_file, args.root_folder)
         log.info(f"A total of {len(entries)} images.")

@@ -60,6 +60,8 @@ def _settings(args: argparse.Namespace) -> Settings:
     message = settings.message
     if resumes or args.weights:
         message.weights[:] = args.weights
+    if args.fork:
+        message.fork = args.fork
     if args.stage:
         message.train_state.stage.extend(args.stage)
     if args.level is not None:

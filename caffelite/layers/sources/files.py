@@ -1,4 +1,4 @@
-"""Layers that read files on a thread of their own: Data, ImageData, WindowData and HDF5Data."""
+"""Layers that read files on a thread of their own: Data, AnnotatedData, ImageData, WindowData and HDF5Data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from caffelite.blob import BlobVec, checked_shape
 from caffelite.data.datum_source import DatumSource
 from caffelite.data.stream import Batch, Cursor, Prefetcher, Source
-from caffelite.data.transform import Transform
+from caffelite.data.transform import BOX_FIELDS, CAFFE_FIELDS, IMAGE_FIELDS, Transform
 from caffelite.errors import CaffeError, require
 from caffelite.layers.base import MANY, EagerLayer, overwrite, register
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -93,10 +93,11 @@ class TransformingLayer(FileLayer):
     """Its source gives cropped and mirrored pixels, which become floats on their way into the top."""
 
     transform: Transform
+    transform_fields: tuple[str, ...] = IMAGE_FIELDS
 
     def setup(self, bottom: BlobVec, top: BlobVec) -> None:
         self.warn_of_ignored(self.settings, TRANSFORM_FIELDS, "transform_param")
-        self.transform = Transform(self.message.transform_param, self.phase)
+        self.transform = Transform(self.message.transform_param, self.phase, self.transform_fields)
         super().setup(bottom, top)
 
     def write_tops(self, batch: Batch, top: BlobVec) -> None:
@@ -120,6 +121,25 @@ class Data(TransformingLayer):
         if self.settings.rand_skip:
             log.warning(f'Layer "{self.name}" ignores rand_skip, as in Caffe, where only ImageData takes it.')
         return DatumSource(self.settings.source, self.transform)
+
+
+@register("AnnotatedData")
+class AnnotatedData(Data):
+    """SSD's images. The second top has a row for each object: image, label, instance, 4 corners, is difficult."""
+
+    transform_fields = BOX_FIELDS
+
+    def setup(self, bottom: BlobVec, top: BlobVec) -> None:
+        super().setup(bottom, top)
+        for blob in top[1:]:
+            blob.reshape(*((1, 1, self._boxes, 8) if self._boxes else (self.cursor.batch_size, 1, 1, 1)))
+
+    def open_source(self) -> Source:
+        from caffelite.data.annotated_source import AnnotatedSource
+
+        source = AnnotatedSource(self.message, self.transform)
+        self._boxes = source.first_boxes
+        return source
 
 
 @register("ImageData")
@@ -147,7 +167,7 @@ class WindowData(FileLayer):
 
         self.warn_of_ignored(self.settings, ["mean_file", "crop_size", "mirror"], "transform_param")
         self.warn_of_ignored(self.message.transform_param, ["scale"], "window_data_param")
-        return WindowSource(self.settings, Transform(self.message.transform_param, self.phase))
+        return WindowSource(self.settings, Transform(self.message.transform_param, self.phase, CAFFE_FIELDS))
 
 
 @register("HDF5Data")

@@ -9,6 +9,7 @@ from types import TracebackType
 import numpy as np
 
 from caffelite.blob import Array, Blob
+from caffelite.layers.detection.listing import ListingLayer
 from caffelite.layers.python import Python
 from caffelite.layers.recurrent import LSTM, RNN
 from caffelite.layers.sources.files import StreamLayer
@@ -32,6 +33,11 @@ def _streams(net: Net) -> list[StreamLayer]:
 def _can_split_test(net: Net) -> bool:
     """Python layers choose their own records, and recurrent ones carry state from each batch to the next."""
     return not any(isinstance(instance.layer, (Python, LSTM, RNN)) for instance in net.engine.instances)
+
+
+def _follows_a_list(net: Net) -> bool:
+    """Such a test must run on one rank, which sees every image in order."""
+    return any(isinstance(each.layer, ListingLayer) and each.layer.listed for each in net.engine.instances)
 
 
 class Ranks(ProcessGroup):
@@ -82,9 +88,10 @@ class Ranks(ProcessGroup):
 
     def test_rounds(self, net: Net, batches: int) -> Iterator[bool]:
         """Together the ranks read exactly the records that one process would, so the last round may leave some idle."""
-        splits, streams = _can_split_test(net), _streams(net)
-        for done in range(0, batches, self.count if splits else 1):
-            working = min(self.count, batches - done) if splits else self.count
+        splits, streams = _can_split_test(net) or _follows_a_list(net), _streams(net)
+        width = 1 if _follows_a_list(net) else self.count
+        for done in range(0, batches, width if splits else 1):
+            working = min(width, batches - done) if splits else self.count
             for layer in streams if splits and self.rank < working else ():
                 layer.set_rank(self.rank, working)
             self.agree()
