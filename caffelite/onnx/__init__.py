@@ -19,6 +19,7 @@ def export_onnx(
     output: PathLike,
     *,
     inputs: Mapping[str, Sequence[int]] | None = None,
+    fork: str | None = None,
     verify: bool = True,
     force: bool = False,
 ) -> float | None:
@@ -33,7 +34,7 @@ def export_onnx(
     from caffelite.onnx.verify import compare
 
     refuse_existing(output, force)
-    net = Net(model, TEST, weights=weights, inputs=inputs)
+    net = Net(model, TEST, weights=weights, inputs=inputs, fork=fork)
     graph, converted = convert(net, inputs or ())
     unloaded = net.engine.unloaded
     require(weights is not None or not unloaded.fillers, "the net has layers with weights; give its weights file")

@@ -36,13 +36,14 @@ def some_scores(threshold: float) -> Maker:
 def prior_box(writer: LayerWriter, layer: PriorBox) -> str:
     """The corners are the sum of a row, with the x of each box, and a column, with its y."""
     op, counts, image = writer.op, writer.bottoms[0][:1:-1], layer.image or writer.bottoms[1][:1:-1]  # width first
-    reach, parts = np.hstack([-layer.sizes, layer.sizes]).ravel() / 2, []
+    reach, parts = layer._reach.array(), []
     for axis, count in enumerate(counts):
         length = writer.real(image[axis])
         step = layer.step[axis] if layer.step else op("Div", length, writer.real(count))
-        centres = op("Mul", op("Add", writer.positions(count, *[1] * (axis + 1)), layer.settings.offset), step)
+        offset = layer.settings.offset + (layer._drop.array() if axis and layer._drop is not None else 0.0)
+        centres = op("Mul", op("Add", writer.positions(count, *[1] * (axis + 1)), offset), step)
         part = op("Mul", op("Div", op("Add", centres, reach), length), np.resize([1.0 - axis, axis], reach.size))
-        parts.append(op("Clip", part, 0.0, 1.0) if layer.settings.clip else part)
+        parts.append(op("Clip", part, 0.0, 1.0) if layer.clip else part)
     variances = op("Expand", np.resize(layer.variance, (1, reach.size)), [math.prod(counts), reach.size])
     return op("Concat", *(writer.reshape(x, 1, 1, -1) for x in (op("Add", *parts), variances)), axis=1)
 

@@ -174,3 +174,9 @@ def test_the_check_sees_boxes_where_the_image_has_none(export, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "DetectionOutput", with_no_suppression)
     status, text = export(layers, "--force", weights=None)
     assert status == 1 and '"y" is (1, 1, ' in text
+
+
+def test_the_fork_is_passed_on(export):
+    priors = layer("PriorBox", "x x", settings="prior_box_param { min_size: 2 }")
+    assert export(priors, "--input", "x=1,3,4,4", "--fork", "textboxes", weights=None)[0] == 0
+    assert declared()["y"] == [1, 2, 2 * 4 * 16]

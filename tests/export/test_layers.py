@@ -126,6 +126,10 @@ CASES = [
     case("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }", x=IMAGE, regions=(5,)),
     case("PriorBox", "prior_box_param { min_size: 3 aspect_ratio: 2 }", x=IMAGE, image=(3, 20, 30)),
     case("PriorBox", "prior_box_param { min_size: 3 max_size: 9 step: 4 img_size: 30 clip: true }", bottoms="x x"),
+    *(
+        case("PriorBox", f'fork: "{fork}" prior_box_param {{ min_size: [32.5, 64] }}', x=IMAGE, image=(3, 90, 70))
+        for fork in ("textboxes", "faceboxes", "opencv")
+    ),
     case("LSTM", "recurrent_param { num_output: 4 }", **STEPS),
     case("RNN", "recurrent_param { num_output: 4 }", **STEPS),
 ]

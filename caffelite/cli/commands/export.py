@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 
 from caffelite.cli.flags import add_force
-from caffelite.cli.net_flags import add_input_flag
+from caffelite.cli.net_flags import add_fork_flag, add_input_flag
 from caffelite.cli.terminal import notices_only
 from caffelite.onnx import export_onnx
 from caffelite.support.escaping import printable
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", help="the trained weights")
     parser.add_argument("--output", required=True, help="the ONNX file to write")
     add_input_flag(parser)
+    add_fork_flag(parser)
     parser.add_argument("--verify", action="store_true", default=True, help="on by default; --noverify skips the check")
     add_force(parser)
 
@@ -31,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with notices_only():
         difference = export_onnx(
-            args.model, args.weights, args.output, inputs=dict(args.input), verify=args.verify, force=args.force
+            args.model,
+            args.weights,
+            args.output,
+            inputs=dict(args.input),
+            fork=args.fork,
+            verify=args.verify,
+            force=args.force,
         )
     if difference is not None:
         print(printable(f"Wrote {args.output}. ONNX Runtime agrees within {difference:.1e} of the outputs' scale."))
