@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from caffelite.solvers import SGDSolver as SGDSolver
     from caffelite.solvers import Solver as Solver
     from caffelite.solvers import get_solver as get_solver
+    from caffelite.support.cores import set_threads as set_threads
     from caffelite.support.runtime import NCCL as NCCL
     from caffelite.support.runtime import Timer as Timer
     from caffelite.support.runtime import has_nccl as has_nccl
@@ -82,6 +83,7 @@ _EXPORTS = {
     "net": "Net",
     "net_spec": "NetSpec layers params to_proto",
     "proto.caffe_pb2": "TEST TRAIN LayerParameter SolverParameter",
+    "support.cores": "set_threads",
     "support.runtime": "NCCL Timer has_nccl init_log log set_device set_mode_cpu set_mode_gpu set_multiprocess "
     "set_solver_count set_solver_rank solver_count solver_rank",
     "support.seeds": "set_random_seed",

@@ -47,10 +47,10 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f' Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise CaffeError(f'{purpose} needs {package}, from the "{extra}" extra: pip install {package}') from error

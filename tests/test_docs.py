@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from unittest import mock
 
 import numpy as np
@@ -96,18 +96,7 @@ def short_training(monkeypatch):
 
 
 @pytest.fixture
-def opencv(monkeypatch):
-    """Stands in for the few functions of OpenCV 5 that the examples call."""
-    cv2 = SimpleNamespace(
-        imread=Image.open,
-        dnn=SimpleNamespace(
-            readNet=None,
-            blobFromImage=lambda image, scale, size, mean: ((np.array(image.resize(size)) - mean) * scale).T[None],
-        ),
-        dnn_registerLayer=lambda name, kind: None,
-        dnn_unregisterLayer=lambda name: None,
-    )
-    monkeypatch.setitem(sys.modules, "cv2", cv2)
+def custom_layers():
     yield
     caffelite.dnn.unregisterLayer("Crop")
 
@@ -127,7 +116,7 @@ def can_run(words):
     return not (downloads or is_full_study or (needs_graphviz and not shutil.which("dot")))
 
 
-@pytest.mark.usefixtures("short_training", "opencv")
+@pytest.mark.usefixtures("short_training", "custom_layers")
 @pytest.mark.parametrize("page", [page for page in FOR_USERS if BLOCK.search(page.read_text("utf-8"))], ids=name_of)
 def test_examples_run(page, template, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(template, tmp_path / "work"))

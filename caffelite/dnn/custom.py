@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 
 from caffelite.blob import BlobVec
+from caffelite.dnn.inputs import as_matrix
 from caffelite.errors import CaffeError, require
-from caffelite.formats.blobs import array_to_blob, blob_to_array
-from caffelite.formats.weights import read_weights
+from caffelite.formats.blobs import blob_to_array
 from caffelite.layers.base import MANY, REGISTRY, EagerLayer, overwrite
 from caffelite.proto.caffe_pb2 import LayerParameter
 
-SUFFIX = " (custom)"  # keeps these types apart from the built-in ones, which nets outside `dnn` go on using
+CUSTOM = " (custom "  # keeps users' types apart from the built-in ones, which nets outside `dnn` go on using
+
+registered: dict[str, type] = {}
+_numbers = itertools.count(1)
 
 
-def _params(message: Message) -> dict[str, Any]:
-    """The fields that are set, from all levels, by their own names."""
+def _flattened(message: Message) -> dict[str, Any]:
     params = {}
     for field, value in message.ListFields():
         if isinstance(value, Message):
-            params.update(_params(value))
+            params.update(_flattened(value))
         elif field.message_type is None:
             values: list[Any] = [value] if isinstance(value, (str, bytes, int, float)) else list(value)
             if field.enum_type is not None:
@@ -32,19 +36,23 @@ def _params(message: Message) -> dict[str, Any]:
     return params
 
 
+def settings_of(message: LayerParameter) -> dict[str, Any]:
+    """The fields that are set, from all levels of the `_param` blocks, by their own names."""
+    blocks = [block for field, block in message.ListFields() if field.name.endswith("_param")]
+    return {name: value for block in blocks for name, value in _flattened(block).items()}
+
+
 class _Custom(EagerLayer):
     bottom_count, top_count = (0, MANY), (1, MANY)
     user_class: type
+    other_settings: Mapping[str, Any]  # those that Caffe's schema has no field for
 
     def setup(self, bottom: BlobVec, top: BlobVec) -> None:
         for values in map(blob_to_array, self.message.blobs):
             self.blobs.add_blob()
             overwrite(self.blobs[-1], values)
-        params = {}
-        for field, settings in self.message.ListFields():
-            if field.name.endswith("_param"):
-                params.update(_params(settings))
-        self.user = self.user_class(params, [blob.data for blob in self.blobs])
+        params = {**settings_of(self.message), **self.other_settings}
+        self.user = self.user_class(params, tuple(as_matrix(blob.data) for blob in self.blobs))
 
     def reshape(self, bottom: BlobVec, top: BlobVec) -> None:
         shapes = self.user.getMemoryShapes([list(blob.shape) for blob in bottom])
@@ -63,23 +71,19 @@ class _Custom(EagerLayer):
 
 def registerLayer(type: str, layer_class: type) -> None:
     """Use the class for layers of this type in the nets that are read from now on, also instead of a built-in one."""
-
-    class Custom(_Custom):
-        user_class = layer_class
-
-    REGISTRY[type + SUFFIX] = Custom
+    registered[type] = layer_class
 
 
 def unregisterLayer(type: str) -> None:
-    REGISTRY.pop(type + SUFFIX, None)
+    registered.pop(type, None)
 
 
-def adopt_custom_layers(layers: Sequence[LayerParameter], weights: str | bytes | None) -> None:
-    """Give the registered layers their private types, and their blobs, whose shapes only the weights file knows."""
-    custom = [layer for layer in layers if layer.type + SUFFIX in REGISTRY]
-    stored = {layer.name: layer.blobs for layer in read_weights(weights)} if custom and weights else {}
-    for layer in custom:
-        layer.type += SUFFIX
-        if stored.get(layer.name):
-            del layer.blobs[:]
-            layer.blobs.extend(array_to_blob(blob.values) for blob in stored[layer.name])
+def bind(message: LayerParameter, settings: Mapping[str, Any], owner: object) -> None:
+    """Give a registered layer a type of its own, which lasts as long as `owner`, whatever is unregistered meanwhile."""
+
+    class Custom(_Custom):
+        user_class, other_settings = registered[message.type], settings
+
+    message.type += f"{CUSTOM}{next(_numbers)})"
+    REGISTRY[message.type] = Custom
+    weakref.finalize(owner, REGISTRY.pop, message.type, None)

@@ -4,9 +4,33 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from caffelite.blob import Array, Blob, Shape, checked_shape
+from caffelite.errors import CaffeError
 from caffelite.layers.base import overwrite
+
+
+def is_umat(values: object) -> bool:
+    return type(values).__name__ == "UMat"
+
+
+def as_array(values: Any, taker: str) -> Array:
+    """An array, a list or a `cv2.UMat`, which must hold some numbers."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or not array.size or not array.ndim:
+        if is_umat(values):
+            return as_array(values.get(), taker)
+        found = "None" if values is None else f"{array.dtype} of shape {array.shape}"
+        raise CaffeError(f"{taker} takes an array of numbers, not {found}")
+    return array
+
+
+def as_matrix(array: Array) -> Array:
+    """OpenCV 4 has no array with fewer than two axes."""
+    return array if array.ndim > 1 else array.reshape(-1, 1)
 
 
 class Inputs:
@@ -22,7 +46,7 @@ class Inputs:
         self._holders: dict[str, dict[str, Array]] = {}  # for each blob, that dict of the thread whose values it has
 
     def attach(self, net_blobs: Mapping[str, Blob]) -> None:
-        """Move into the net, once it has been built."""
+        """Move into a net that has just been built."""
         self._net_blobs = net_blobs
         for name, early in self.blobs.items():
             overwrite(net_blobs[name], early.data)

@@ -1,170 +1,88 @@
-"""A net as OpenCV 4 shows it: layers numbered from 1 with no Input or Split among them, and outputs named by layer."""
+"""The methods of OpenCV 4's `dnn.Net`."""
 
 from __future__ import annotations
 
-import time
-from collections import Counter
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.blob import Array, Shape
-from caffelite.dnn.custom import SUFFIX, adopt_custom_layers
-from caffelite.dnn.inputs import Inputs
-from caffelite.errors import CaffeError, located, require, suggestion
-from caffelite.execution.engine import Engine
-from caffelite.formats.prototxt import NetFile
-from caffelite.graph.phases import is_included, net_state
-from caffelite.graph.wiring import LayerInstance
-from caffelite.layers.detection.output import DetectionOutput
-from caffelite.proto.caffe_pb2 import TEST, LayerParameter, NetState
-from caffelite.support.log import quiet
-from caffelite.support.turns import Turns
+from caffelite.blob import Array, Shape, checked_shape
+from caffelite.dnn import constants, dumps
+from caffelite.dnn.errors import methods_with_opencv_errors
+from caffelite.dnn.graph import Graph
+from caffelite.dnn.inputs import as_array
+from caffelite.dnn.layer import Layer
+from caffelite.dnn.measures import Measure, measure
+from caffelite.dnn.runner import Runner
+from caffelite.errors import CaffeError, require, suggestion
+from caffelite.formats.atomic import atomic_path
+from caffelite.formats.text import PathLike
+from caffelite.support.log import log
 
-IN_PLACE = " after layer "
-
-
-def _as_matrix(array: Array) -> Array:
-    """OpenCV 4 has no array with fewer than two axes."""
-    return array if array.ndim > 1 else array.reshape(-1, 1)
+INPUT_TYPE = "__NetInputLayer__"
+_NOT_QUANTIZED = "caffelite has no 8-bit nets. Export the model to ONNX, and quantize that"
 
 
-class Layer:
-    """A layer's `name`, `type` and `blobs`."""
+class AsyncArray:
+    """What `forwardAsync` returns. Its result is ready at once."""
 
-    def __init__(self, name: str, engine: Engine, instance: LayerInstance, slot: int = 0) -> None:
-        self.name, self.type, self._instance = name, instance.message.type.removesuffix(SUFFIX), instance
-        self._engine = engine
-        self._output = (instance.tops or instance.bottoms)[slot]  # Silence passes its bottom on
+    def __init__(self, result: Array) -> None:
+        self._result: Array | None = result
 
-    @property
-    def blobs(self) -> tuple[Array, ...]:
-        """Copies of the weights. Assign a list of arrays to change them; a bias that it leaves out becomes zero."""
-        return tuple(_as_matrix(blob.values.read(blob.shape).copy()) for blob in self._instance.layer.blobs)
+    def get(self, timeoutNs: float | None = None, dst: object = None) -> Any:
+        return (True, self._result) if isinstance(timeoutNs, (int, float)) else self._result
 
-    @blobs.setter
-    def blobs(self, arrays: Sequence[ArrayLike]) -> None:
-        own, given = self._instance.layer.blobs, [np.asarray(array) for array in arrays]
-        require(
-            (given or not own) and [array.size for array in given] == [blob.count for blob in own[: len(given)]],
-            f"{self._instance.place} has blobs of the shapes {[blob.shape for blob in own]}, "
-            f"not {[array.shape for array in given]}",
-        )
-        with self._engine.turns.lock:
-            for slot, blob in enumerate(own):
-                blob.data[...] = given[slot].reshape(blob.shape) if slot < len(given) else 0
-            self._engine.unloaded.cover([self._instance])
+    def valid(self) -> bool:
+        return self._result is not None
 
-    def _result(self) -> Array:
-        values, layer = self._output.values.read(self._output.shape), self._instance.layer
-        if not isinstance(layer, DetectionOutput):
-            return _as_matrix(values.copy())
-        rows = values[0, 0, : 0 if values[0, 0, 0, 1] < 0 else None]
-        padded = np.zeros(
-            (1, 1, (layer.keep_top_k or 0) * self._instance.bottoms[0].shape[0] or len(rows) or 1, 7), "f"
-        )
-        padded[0, 0, : len(rows)] = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]  # by score, where SSD goes by label
-        return padded
+    def wait_for(self, timeoutNs: float) -> bool:
+        return True
+
+    def release(self) -> None:
+        self._result = None
 
 
-def _separate_tops(layers: Sequence[LayerParameter]) -> None:
-    """Give each layer that works in place a top of its own, so that any layer's result can be asked for."""
-    latest: dict[str, str] = {}
-    for index, layer in enumerate(layers):
-        bottoms = list(layer.bottom)
-        layer.bottom[:] = [latest.get(name, name) for name in bottoms]
-        if layer.type != "Python":  # which may count on sharing the blob
-            latest.update({name: f"{name}{IN_PLACE}{index}" for name in layer.top if name in bottoms})
-        layer.top[:] = [latest.get(name, name) for name in layer.top]
+@functools.cache
+def _say_it_runs_on_the_cpu(device: str) -> None:
+    log.warning("%s was asked for; caffelite runs Caffe models on the CPU.", device)
 
 
-def _listed(engine: Engine, written: set[str]) -> list[Layer]:
-    """OpenCV makes a layer of each top of a Convolution, under the top's name, and numbers names that repeat."""
-    layers, seen = [], Counter[str]()
-    for instance in engine.instances:
-        message = instance.message
-        if message.name in written and message.type != "Input" and (instance.tops or instance.bottoms):
-            by_top = message.type == "Convolution" and IN_PLACE not in message.top[0]
-            for slot, name in enumerate(message.top if by_top else [message.name]):
-                layers.append(Layer(f"{name}_{seen[name]}" if seen[name] else name, engine, instance, slot))
-                seen[name] += 1
-    return layers
+def _either(*spellings: Any) -> Any:
+    """OpenCV's overloads have several keywords for one argument."""
+    given = [value for value in spellings if value is not None]
+    require(len(given) == 1, "an argument is missing, or is given twice")
+    return given[0]
 
 
-class _Model:
-    """A built net, and the ways to find its layers."""
-
-    def __init__(self, file: NetFile, weights: str | bytes | None, inputs: Mapping[str, Shape]) -> None:
-        with quiet():  # as OpenCV is
-            self.engine = engine = Engine(file, net_state(file.message, TEST, None, None), inputs, observable=False)
-            engine.may_learn_afresh = False
-            if weights is None:
-                engine.unloaded.sources.append("")
-            else:
-                engine.load(weights)
-        self.layers = _listed(engine, {message.name for message in file.message.layer})
-        require(self.layers, f"{file.source} has no layer besides its inputs")
-        # A layer answers to OpenCV's name for it, else to the prototxt's, else to that of the blob that it writes last.
-        numbered = list(enumerate(self.layers, 1))
-        self.ids = {layer._instance.message.name: number for number, layer in reversed(numbered)}
-        self.ids.update({layer.name: number for number, layer in numbered})
-        tops = {blob: name.partition(IN_PLACE)[0] for name, blob in engine.blobs.items()}
-        self.outputs = {tops[layer._output]: layer for layer in self.layers if layer._output in tops}
-        self.outputs.update({name: self.layers[number - 1] for name, number in self.ids.items()})
-        self.outputs[""] = self.layers[-1]
-
-
+@methods_with_opencv_errors
 class Net:
     """What `readNetFromCaffe` returns. Threads may share it: they take turns, each with its own inputs."""
 
-    def __init__(self, file: NetFile, weights: str | bytes | None = None) -> None:
-        state = NetState(phase=TEST, level=file.message.state.level, stage=file.message.state.stage)
-        with located(file.source):
-            messages = [layer for layer in file.message.layer if is_included(layer, state)]
-        adopt_custom_layers(messages, weights)
-        _separate_tops(messages)
-        inputs = [message for message in messages if message.type == "Input"]
-        self._inputs = [top for message in inputs for top in message.top]
-        require(self._inputs, f"{file.source} declares no input; use the model's deploy prototxt")
-        self._file, self._weights = file, weights
-        self._unsized = {top for message in inputs if not message.input_param.shape for top in message.top}
-        self._turns, self._given = Turns(), Inputs()
-        self._requests: dict[tuple[str, ...], tuple[list[Layer], int]] = {}
-        self._ticks, self._end, self._uses_winograd = 0, 0, True
-        self._shares: tuple[object, Array] = (None, np.zeros(0))
-        self._built = None if self._unsized else self._build()
+    def __init__(self, graph: Graph, weights: str | bytes | None = None) -> None:
+        self._graph = graph
+        self._runner = Runner(self._graph, weights)
+        self._runner.build_as_declared()
+        self._turns, self._given = self._runner.turns, self._runner.given
 
     def __reduce__(self) -> NoReturn:
         raise CaffeError("a net cannot be copied or pickled, as in OpenCV. Read another from its files.")
 
-    def _build(self) -> _Model:
-        missing = ", ".join(sorted(self._unsized - set(self._given.blobs)))
-        require(not missing, f"{self._file.source} gives no shape for {missing}; call setInput first")
-        model = _Model(self._file, self._weights, {name: blob.shape for name, blob in self._given.blobs.items()})
-        model.engine.require_exact_windows(not self._uses_winograd)
-        self._given.attach(model.engine.blobs)
-        return model
-
-    @property
-    def _model(self) -> _Model:
-        """Where the prototxt gives an input no shape, the net is built once that input has been set."""
-        if self._built is None:
-            with self._turns.lock:
-                self._built = self._built or self._build()
-        return self._built
-
     def empty(self) -> bool:
-        return not self._file.message.layer
+        return False
+
+    # Running
+
+    def _input(self, name: str) -> str:
+        if name and name not in self._graph.inputs:
+            raise CaffeError(f'the net has no input "{name}".{suggestion(str(name), self._graph.inputs)}')
+        return self._graph.inputs[name] if name else self._graph.input_blobs[0]
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Any = 0) -> None:
         """Set an input, of any size, to `(blob - mean) * scalefactor`. `mean` has a value for each channel."""
-        name, values = name or self._inputs[0], np.asarray(blob)
-        if name not in self._inputs:
-            raise CaffeError(f'the net has no input "{name}".{suggestion(str(name), self._inputs)}')
-        if values.dtype.kind not in "biuf" or not values.size or not values.ndim:
-            raise CaffeError(f"setInput takes an array of numbers, not {values.dtype} of shape {values.shape}")
+        name, values = self._input(name), as_array(blob, "setInput")
         with self._turns.lock:
             data = self._given.claim(name, values.shape)
             data[...] = values
@@ -172,83 +90,196 @@ class Net:
                 offsets = np.ravel(mean if mean is not None else 0)
                 for channel, offset in zip(np.atleast_2d(data).swapaxes(0, 1), offsets):
                     channel -= np.float32(offset)
-            if scalefactor != 1:
+            if scalefactor != 1 and scalefactor is not None:
                 data *= np.float32(scalefactor)
 
-    def _request(self, names: tuple[str, ...]) -> tuple[list[Layer], int]:
-        for name in names:
-            if name not in self._model.outputs:
-                raise CaffeError(f'the net has no layer "{name}".{suggestion(str(name), self._model.ids)}')
-        require(names, "the list of layer names is empty")
-        require(self._given.blobs, "call setInput before forward")
-        layers = [self._model.outputs[name] for name in names]
-        self._model.engine.watch(layer._output for layer in layers)
-        request = self._requests[names] = layers, max(layer._instance.index for layer in layers) + 1
-        return request
+    def setInputsNames(self, inputBlobNames: Sequence[str]) -> None:
+        """Give the inputs other names, in order."""
+        self._graph.inputs = dict(zip(inputBlobNames, self._graph.input_blobs))
 
-    def forward(self, outputName: str | Sequence[str] | None = None, *, outBlobNames: Any = None) -> Any:
-        """A copy of the last layer's output or of the named layer's, or a tuple of them for a list of names."""
-        wanted = outBlobNames or ("" if outputName is None else outputName)
-        names = (wanted,) if isinstance(wanted, str) else tuple(wanted)
+    def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
+        """Declare an input's shape, as the prototxt may. `setInput` takes other sizes all the same."""
+        self._graph.declared[self._input(inputName)] = checked_shape(shape)
+
+    def forward(self, names: Any = None, other: Any = None, /, **named: Any) -> Any:
+        """`forward([outputName])` gives the first output of the last or the named layer.
+
+        `forward(outBlobNames)` gives that of each, and `forward(outputBlobs, outputName)` all outputs of one layer.
+        """
+        if named or other is not None:
+            return self._forward_spelled_out(names, other, **named)
         with self._turns.lock:
-            layers, self._end = self._requests.get(names) or self._request(names)
-            self._given.bring_back()
-            start = time.perf_counter_ns()
-            self._model.engine.forward(0, self._end)
-            self._ticks = time.perf_counter_ns() - start
-            return layers[0]._result() if isinstance(wanted, str) else tuple([layer._result() for layer in layers])
+            if names is None or isinstance(names, str):
+                return self._runner.run((names or "",))[0]
+            if len(names) and isinstance(names[0], str):
+                return self._runner.run(tuple(names))
+            return self._runner.run(("",), whole=True)[0]
+
+    def _forward_spelled_out(
+        self, first: Any, second: Any, outputName: Any = None, outBlobNames: Any = None, outputBlobs: Any = ...
+    ) -> Any:
+        if outBlobNames is not None or (first is not None and len(first) and isinstance(first[0], str)):
+            return self.forward(_either(first, outBlobNames))
+        if first is None and second is None and outputBlobs is ...:
+            return self.forward(outputName)
+        with self._turns.lock:
+            return self._runner.run((second or outputName or "",), whole=True)[0]
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """All outputs of each named layer."""
+        with self._turns.lock:
+            return self._runner.run(tuple(outBlobNames), whole=True)
+
+    def forwardAsync(self, outputName: str = "") -> AsyncArray:
+        return AsyncArray(self.forward(outputName))
+
+    def getPerfProfile(self) -> tuple[int, Array]:
+        """The last pass's time and each layer's part of it, in OpenCV's ticks. A layer fused into another has 0."""
+        with self._turns.lock:
+            return self._runner.profile()
+
+    # Layers and weights
 
     def getLayerNames(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self._model.layers)
+        return tuple(layer.name for layer in self._graph.layers)
 
     def getLayerId(self, layer: str) -> int:
-        """The layer's number, from 1, or -1 if there is no such layer."""
-        return self._model.ids.get(layer, -1)
+        """The layer's number, or -1 if there is no such layer."""
+        return self._graph.find(layer)
 
-    def getLayer(self, layerId: int | str) -> Layer:
-        number = self.getLayerId(layerId) if isinstance(layerId, str) else int(layerId)
-        if not 1 <= number <= len(self._model.layers):
-            hint = suggestion(str(layerId), self._model.ids) or f" The ids run from 1 to {len(self._model.layers)}."
-            raise CaffeError(f"the net has no layer {layerId!r}.{hint}")
-        return self._model.layers[number - 1]
+    def getLayer(self, layerId: int | str | None = None, *, layerName: str | None = None) -> Layer:
+        return Layer(self._runner, self._graph.checked_id(_either(layerId, layerName)))
 
-    def getParam(self, layer: int | str, numParam: int = 0) -> Array:
-        blobs = self.getLayer(layer).blobs
-        require(0 <= numParam < len(blobs), f"layer {layer!r} has {len(blobs)} blobs, so none has the index {numParam}")
-        return blobs[numParam]
+    def getLayerTypes(self) -> tuple[str, ...]:
+        return tuple(sorted({INPUT_TYPE, *(node.type for node in self._graph.nodes)}))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return [INPUT_TYPE, *(layer.node.type for layer in self._graph.layers)].count(layerType)
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the layers that no other layer reads."""
-        unread = [set(layer._instance.message.top) <= set(self._model.engine.outputs) for layer in self._model.layers]
-        return np.flatnonzero(unread).astype(np.int32) + 1
+        return np.array(self._graph.unconnected(), np.int32)
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return tuple(self._model.layers[number - 1].name for number in self.getUnconnectedOutLayers())
+        return tuple(self._graph.layers[number - 1].name for number in self._graph.unconnected())
 
-    def getPerfProfile(self) -> tuple[int, Array]:
-        """The last pass's time and each layer's part of it, in OpenCV's ticks. A layer fused into another has 0.
+    def _blobs(self, layer: Layer, index: int) -> list[Array]:
+        blobs = list(layer.blobs)
+        require(0 <= index < len(blobs), f'layer "{layer.name}" has {len(blobs)} blobs, so none has the index {index}')
+        return blobs
 
-        Passes are not timed layer by layer, so the parts follow from one extra pass for each input size.
-        """
-        if not self._ticks:
-            return 0, np.zeros(len(self._model.layers))
-        engine = self._model.engine
+    def getParam(self, layer: int | str | None = None, numParam: int = 0, *, layerName: str | None = None) -> Array:
+        return self._blobs(self.getLayer(layer, layerName=layerName), numParam)[numParam]
+
+    def setParam(
+        self, layer: int | str | None = None, numParam: int = 0, blob: Any = None, *, layerName: str | None = None
+    ) -> None:
+        found = self.getLayer(layer, layerName=layerName)
         with self._turns.lock:
-            self._given.bring_back()
-            key = self._end, [engine.blobs[name].shape for name in self._inputs]
-            if self._shares[0] != key:
-                by_instance = np.zeros(len(engine.instances))
-                for timing in engine.profile(lambda: engine.forward(0, self._end)):
-                    by_instance[timing.layers[0]] += timing.seconds
-                seconds = by_instance[[layer._instance.index for layer in self._model.layers]]
-                self._shares = key, seconds / (seconds.sum() or 1)
-            return self._ticks, self._shares[1] * self._ticks
+            blobs = self._blobs(found, numParam)
+            blobs[numParam] = as_array(blob, "setParam")
+            found.blobs = blobs
+
+    # Changing the graph
+
+    def addLayer(self, name: str, type: str, dtype: int, params: Mapping[str, Any]) -> int:
+        """Append a layer with the settings of its prototxt block, for `connect` to give it inputs. Returns its id."""
+        with self._turns.lock:
+            self._runner.discard()
+            return self._graph.append(name, type, params)
+
+    def addLayerToPrev(self, name: str, type: str, dtype: int, params: Mapping[str, Any]) -> int:
+        with self._turns.lock:
+            number = self.addLayer(name, type, dtype, params)
+            self._graph.connect(number - 1, 0, number, 0)
+            return number
+
+    def _pin(self, pin: str) -> tuple[int, int]:
+        name, _, index = pin.rpartition(".")
+        if pin and self._graph.find(pin) < 0 and index.isdecimal():
+            return self._graph.checked_id(name or 0), int(index)
+        return self._graph.checked_id(pin or 0), 0
+
+    def connect(self, outPin: str, inpPin: str) -> None:
+        """A pin is a layer's name, with ".1" after it for its second output or input. No name means layer 0."""
+        with self._turns.lock:
+            self._runner.discard()
+            self._graph.connect(*self._pin(outPin), *self._pin(inpPin))
+
+    def registerOutput(self, outputName: str, layerId: int, outputPort: int) -> int:
+        """Name a layer's output. From then on, such outputs are what `getUnconnectedOutLayers` lists."""
+        with self._turns.lock:
+            number = source = self._graph.checked_id(layerId)
+            count = len(self._graph.outputs_of(source))
+            require(0 <= outputPort < count, f"layer {source} has {count} outputs, so none has the index {outputPort}")
+            if (self._graph.find(outputName), outputPort) != (source, 0):
+                number = self.addLayer(outputName, "Identity", 0, {})
+                self._graph.connect(source, outputPort, number, 0)
+            return self._graph.registered_outputs.setdefault(outputName, number)
+
+    # Measuring and describing
+
+    def _measure(self, shapes: Any) -> list[Measure]:
+        """`shapes` is one shape, or a list of them in the inputs' order. Other inputs have their present ones."""
+        given = [] if not len(shapes) else shapes if np.ndim(shapes[0]) else [shapes]
+        names = self._graph.input_blobs
+        require(len(given) <= len(names), f"there are {len(given)} shapes for the net's {len(names)} inputs")
+        with self._turns.lock:
+            present = {name: blob.shape for name, blob in self._given.blobs.items()}
+            return measure(self._graph, present | dict(zip(names, map(checked_shape, given))))
+
+    def _chosen(
+        self, *arguments: Any, layerId: Any = None, netInputShape: Any = None, netInputShapes: Any = None
+    ) -> Any:
+        if arguments and isinstance(arguments[0], (int, np.integer)):
+            layerId, arguments = arguments[0], arguments[1:]
+        measures = self._measure(_either(*arguments, netInputShape, netInputShapes))
+        return measures if layerId is None else [measures[self._graph.checked_id(layerId)]]
+
+    def getLayersShapes(self, netInputShapes: Any = None, *, netInputShape: Any = None) -> tuple[Array, Any, Any]:
+        """The ids, and for each the shapes of the layer's inputs and of its outputs."""
+
+        def arrays(shapes: list[Shape]) -> tuple[Array, ...]:
+            return tuple(np.array(shape, np.int32) for shape in shapes)
+
+        measures = self._measure(_either(netInputShapes, netInputShape))
+        ids = np.arange(len(measures), dtype=np.int32)
+        return ids, tuple(arrays(each.inputs) for each in measures), tuple(arrays(each.outputs) for each in measures)
+
+    def getFLOPS(self, *arguments: Any, **named: Any) -> int:
+        """`getFLOPS([layerId,] netInputShapes)`, by OpenCV's way of counting."""
+        return sum(each.operations for each in self._chosen(*arguments, **named))
+
+    def getMemoryConsumption(self, *arguments: Any, **named: Any) -> tuple[int, int]:
+        """`getMemoryConsumption([layerId,] netInputShapes)`: the bytes of the weights, and of all outputs."""
+        measures = self._chosen(*arguments, **named)
+        return sum(each.weight_bytes for each in measures), sum(each.blob_bytes for each in measures)
+
+    def dump(self) -> str:
+        """The layers, with their settings and shapes, in Graphviz's language."""
+        return dumps.as_dot(self._graph, self._measure([]))
+
+    def dumpToFile(self, path: PathLike) -> None:
+        _write(path, self.dump())
+
+    def dumpToPbtxt(self, path: PathLike) -> None:
+        """Write the layers in a form that Netron opens."""
+        _write(path, dumps.as_pbtxt(self._graph, self._measure([])))
+
+    # How it runs
 
     def setPreferableBackend(self, backendId: int) -> None:
-        """Accepted and ignored: there is one back end."""
+        """There is one back end. Asking for another is no error, since programs do so whatever the machine."""
+        if device := constants.OTHER_BACKENDS.get(backendId):
+            _say_it_runs_on_the_cpu(device)
 
     def setPreferableTarget(self, targetId: int) -> None:
-        """Accepted and ignored: nets run on the CPU in float32."""
+        """Nets run on the CPU. Asking for another device is no error, since programs do so whatever the machine."""
+        if device := constants.OTHER_TARGETS.get(targetId):
+            _say_it_runs_on_the_cpu(device)
+
+    def setHalideScheduler(self, scheduler: str) -> None:
+        """Accepted and ignored, as in an OpenCV without Halide."""
 
     def enableFusion(self, fusion: bool) -> None:
         """Accepted and ignored: any layer's output can be asked for, fused or not."""
@@ -256,6 +287,19 @@ class Net:
     def enableWinograd(self, useWinograd: bool) -> None:
         """With False, every convolution is computed directly. Otherwise each one chooses its own algorithm."""
         with self._turns.lock:
-            self._uses_winograd = bool(useWinograd)
-            if self._built:
-                self._built.engine.require_exact_windows(not useWinograd)
+            self._runner.uses_winograd = bool(useWinograd)
+            self._runner.configure()
+
+    def quantize(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise CaffeError(_NOT_QUANTIZED)
+
+    def getInputDetails(self) -> NoReturn:
+        raise CaffeError(_NOT_QUANTIZED)
+
+    def getOutputDetails(self) -> NoReturn:
+        raise CaffeError(_NOT_QUANTIZED)
+
+
+def _write(path: PathLike, text: str) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(text.encode())

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from numbers import Integral
 
 from caffelite.errors import require
 from caffelite.support.host import usable_cores
+
+MOST_THREADS = 4096
 
 
 def whole_setting(name: str) -> int | None:
@@ -22,10 +25,12 @@ def _default_threads() -> int:
 
 
 CORES = usable_cores()
-threads = whole_setting("CAFFELITE_THREADS") or _default_threads()
+threads = _DEFAULT = whole_setting("CAFFELITE_THREADS") or _default_threads()
 
 
-def set_threads(count: int) -> None:
-    """Use this many threads in the nets built from now on."""
+def set_threads(count: int | None) -> None:
+    """Run every net on this many threads, from its next forward pass on. None restores the number at the start."""
     global threads
-    threads = max(1, count)
+    is_valid = count is None or (isinstance(count, Integral) and 0 <= count <= MOST_THREADS)
+    require(is_valid, f"set_threads takes a whole number from 0 to {MOST_THREADS}, or None, not {count!r}")
+    threads = _DEFAULT if count is None else max(1, int(count))

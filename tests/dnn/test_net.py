@@ -1,8 +1,6 @@
 """`caffelite.dnn`. The names, ids and shapes expected here are those that OpenCV 4.14 gives."""
 
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,7 +77,7 @@ def test_names_ids_and_profile(files, capsys):
 def test_an_input_needs_no_declared_shape(files):
     net = dnn.readNetFromCaffe(MODEL.replace("input_shape { dim: [1, 3, 6, 6] }", "").encode(), files[1])
     with pytest.raises(CaffeError, match="no shape for data"):
-        net.forward()
+        net.getFLOPS([])
     for x in (X, X[:1, :, :4]):
         assert np.array_equal(run(net, x), run(dnn.readNetFromCaffe(*files), x))
 
@@ -178,24 +176,6 @@ def test_custom_layers_replace_built_in_ones_only_here(files):
     assert np.array_equal(run(dnn.readNetFromCaffe(*files), name="crop"), X[:, :, :-2, :-2])
 
 
-def test_install_leaves_other_formats_to_opencv(files, monkeypatch):
-    calls = []
-    cv2 = SimpleNamespace(
-        dnn=SimpleNamespace(readNet=lambda *arguments, **named: "theirs"),
-        dnn_registerLayer=lambda name, kind: calls.append(name),
-        dnn_unregisterLayer=calls.append,
-    )
-    monkeypatch.setitem(sys.modules, "cv2", cv2)
-    dnn.install()
-    dnn.install()
-    assert cv2.dnn.readNet("m.onnx", engine=1) == cv2.dnn.readNet("onnx", np.zeros(3, np.uint8)) == "theirs"
-    cv2.dnn_registerLayer("Crop", CentreCrop)
-    nets = cv2.dnn.readNetFromCaffe(*files), cv2.dnn.readNet(*files)
-    cv2.dnn_unregisterLayer("Crop")
-    assert calls == ["Crop", "Crop"]
-    assert all(np.array_equal(run(net, name="crop"), X[:, :, 1:-1, 1:-1]) for net in nets)
-
-
 def test_mistakes(files):
     net = dnn.readNetFromCaffe(*files)
     for mistake, message in (
@@ -204,7 +184,7 @@ def test_mistakes(files):
         (lambda: net.setInput(X, "date"), 'Did you mean "data"'),
         (lambda: net.setInput(None), "array of numbers"),
         (lambda: run(net, X[:, :2]), '"conv".*2 channels'),
-        (lambda: net.getLayer(-1), "from 1 to 5"),
+        (lambda: net.getLayer(-1), "from 0 to 5"),
         (lambda: dnn.readNet("m.onnx"), "takes a .caffemodel"),
         (lambda: dnn.readNetFromCaffe(*files[::-1]), "net.caffemodel"),
         (lambda: dnn.readNetFromCaffe(3), "path or a buffer"),

@@ -36,6 +36,7 @@ from caffelite.backends.cpu.compiler.dsl import (
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.target import TARGET
 from caffelite.blob import Array, aligned_zeros
+from caffelite.support import cores
 
 # Words of the control block. Each counter has two cache lines, since lines are fetched in pairs.
 SPACING = 16
@@ -180,7 +181,7 @@ class _Workers:
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory, self.control = control_block(size)
-        self.is_busy = False
+        self.is_busy = self.is_retired = False
         self.alarms: list[threading.Event] = []  # of the workers that sleep
         for number in range(1, size):
             threading.Thread(target=self._serve, args=[number], name=f"caffelite-{number}", daemon=True).start()
@@ -188,12 +189,17 @@ class _Workers:
     def _serve(self, number: int) -> None:
         _, follow_jobs, give_way = _entry_points()
         alarm = threading.Event()
-        while True:
+        while not self.is_retired:
             alarm.clear()
             self.alarms.append(alarm)
-            if not self.is_busy:  # asked after leaving the alarm, so that a job which opens meanwhile is not missed
+            if not (self.is_busy or self.is_retired):  # asked after leaving the alarm, so that no change is missed
                 alarm.wait()
             follow_jobs(self.control, number, give_way)
+
+    def retire(self) -> None:
+        self.is_retired = True
+        while self.alarms:
+            self.alarms.pop().set()
 
 
 class _Pool:
@@ -210,7 +216,9 @@ class _Pool:
             lead_job(private_control[1], job, give_way)
             return
         with self.lock:
-            if self.workers.size < threads:
+            # Workers beyond the number that the user has set would spin through every job.
+            if self.workers.size != threads and not threads < self.workers.size <= cores.threads:
+                self.workers.retire()
                 self.workers = _Workers(threads)
             try:
                 self.workers.is_busy = True
