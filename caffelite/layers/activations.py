@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Expr, Plan, Tensor, exp, log, maximum, minimum, power, sigmoid, sign, tanh, where
+from caffelite.ir import Expr, Plan, Tensor, exp, log, maximum, minimum, power, sigmoid, sign, tanh, uniform, where
 from caffelite.layers.base import register
-from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise
+from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer, Pointwise, Stochastic
 from caffelite.layers.traits import Trait
-from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter
 
 
 @register("ReLU")
@@ -232,3 +232,76 @@ class ReLU6(Pointwise):
 
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
         return where(y < 6, where((x if self.slope < 0 else y) > 0, dy, self.slope * dy), 0)
+
+
+@register("Mish")
+class Mish(Pointwise):
+    """x * tanh(softplus(x))"""
+
+    traits = Trait.RECTIFIER
+
+    @staticmethod
+    def _gate(x: Tensor) -> Expr:
+        """tanh(softplus(x)) from one exponential. It is 1 in float32 long before x is 20."""
+        grown = exp(minimum(x, 20))
+        return grown * (grown + 2) / (grown * (grown + 2) + 2)
+
+    def value(self, x: Tensor) -> Expr:
+        return x * self._gate(x)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        gate = self._gate(x)
+        return dy * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+@register("HardSwish")
+class HardSwish(Pointwise):
+    """MobileNetV3's x * relu6(x + 3) / 6"""
+
+    traits = Trait.RECTIFIER
+
+    def value(self, x: Tensor) -> Expr:
+        return x * minimum(maximum(x * (1 / 6) + 0.5, 0), 1)
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return where(x < -3, 0, where(x > 3, dy, dy * (x * (1 / 3) + 0.5)))
+
+
+@register("SeLu")
+class SeLu(Pointwise):
+    """ELU times `lambda`."""
+
+    traits = Trait.RECTIFIER
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.gain, self.alpha = getattr(message.selu_param, "lambda"), message.selu_param.alpha
+
+    def value(self, x: Tensor) -> Expr:
+        return self.gain * where(x > 0, x, self.alpha * (exp(x) - 1))
+
+    def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Expr:
+        return dy * where(x > 0, self.gain, y + self.gain * self.alpha)
+
+
+@register("SeLuDropout")
+class SeLuDropout(Stochastic):
+    """While training, sets a random share of its input to alpha, and restores a mean of 0 and a variance of 1."""
+
+    traits = Trait.POINTWISE | Trait.GAIN
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.ratio, self.alpha = message.selu_dropout_param.dropout_ratio, message.selu_dropout_param.alpha
+        require(0 <= self.ratio < 1, f"dropout_ratio is {self.ratio:g}; it must be at least 0 and below 1")
+        self.gain = ((1 - self.ratio) * (1 + self.alpha**2 * self.ratio)) ** -0.5
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (x,) = tensors.bottoms
+        thinned = where(uniform(x, self.key) >= self.ratio, x, self.alpha)
+        return [plan.compute((thinned - self.ratio * self.alpha) * self.gain, x.order) if self.phase == TRAIN else x]
+
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (x,), (dy,) = tensors.bottoms, diffs
+        dx = dy * where(uniform(x, self.key) >= self.ratio, self.gain, 0)
+        return [plan.compute(dx, x.order) if self.phase == TRAIN else dy]

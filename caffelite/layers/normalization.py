@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Expr, Plan, Tensor, Window, power, sqrt, where
+from caffelite.ir import Expr, Plan, Tensor, Window, power, sign, sqrt
 from caffelite.layers.base import register
+from caffelite.layers.batch_norm import BatchNorm as BatchNorm
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
-from caffelite.proto.caffe_pb2 import TEST, LayerParameter, LRNParameter
+from caffelite.proto.caffe_pb2 import LayerParameter, LRNParameter
 
 
 @register("LRN")
@@ -58,74 +59,6 @@ class LRN(PlannedLayer):
         return [plan.compute(direct - 2 * self.weight * self.beta * x * through_neighbours)]
 
 
-@register("BatchNorm")
-class BatchNorm(PlannedLayer):
-    """Standardises each channel. The blobs are decayed sums of means and of variances, and those sums' weight."""
-
-    traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING
-    learns = False
-
-    def __init__(self, message: LayerParameter) -> None:
-        super().__init__(message)
-        settings = message.batch_norm_param
-        self.eps, self.decay = settings.eps, settings.moving_average_fraction
-        self.uses_stored = settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
-        self.repeatable = self.uses_stored
-
-    def setup(self, bottoms: list[Shape]) -> None:
-        self.channels = (*bottoms[0], 1, 1)[1]
-        for size in (self.channels, self.channels, 1):
-            self.add_parameter([size])
-
-    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        require((*bottoms[0], 1, 1)[1] == self.channels, f"the bottom {bottoms[0]} must have {self.channels} channels")
-        return bottoms
-
-    def before_forward(self) -> None:
-        if not self.uses_stored:
-            for blob in self.blobs:
-                blob.values.touch()
-
-    def _by_channel(self, plan: Plan, tensor: Tensor) -> Tensor:
-        return plan.channels_last(tensor) if tensor.ndim > 1 else plan.reshape(tensor, (tensor.size, 1))
-
-    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
-        x, (means, variances, weight) = self._by_channel(plan, tensors.bottoms[0]), tensors.params
-        if self.uses_stored:
-            share = where(weight.equals(0), 0, 1 / weight)
-            mean, factor = plan.compute(means * share), plan.compute(1 / sqrt(variances * share + self.eps))
-        else:
-            mean, variance = plan.channel_moments(x)
-            factor, count = plan.compute(1 / sqrt(variance + self.eps)), x.size // max(self.channels, 1)
-            plan.assign(means, means * self.decay + mean)
-            plan.assign(variances, variances * self.decay + variance * (count / (count - 1) if count > 1 else 1.0))
-            plan.assign(weight, weight * self.decay + 1)
-        y = plan.compute((x - mean.along(1, x.ndim)) * factor.along(1, x.ndim))
-        tensors.saved = y, factor.along(1, x.ndim)
-        return [plan.reshape(y, tensors.top_shapes[0])]
-
-    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]) -> Gradients:
-        """With y = (x - mean) * factor, and means over all axes but the channels:
-
-        dx = (dy - mean(dy) - y * mean(dy * y)) * factor. With stored statistics, both means drop out.
-        """
-        (y, factor), dy = tensors.saved, self._by_channel(plan, diffs[0])
-        if self.uses_stored:
-            return [plan.reshape(plan.compute(dy * factor), tensors.top_shapes[0])]
-        share = 1 / max(math.prod(dy.shape[:1] + dy.shape[2:]), 1)
-        total, along_y = (plan.channel_sum(terms).along(1, dy.ndim) for terms in (dy, dy * y))
-        return [
-            plan.reshape(plan.compute((dy - total * share - y * (along_y * share)) * factor), tensors.top_shapes[0])
-        ]
-
-    def backward_with_fixed_statistics(
-        self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]
-    ) -> Gradients:
-        """dx = dy / deviation, as if the mean and the variance did not depend on the batch."""
-        y, factor = tensors.saved
-        return [plan.reshape(plan.compute(plan.reshape(diffs[0], y.shape) * factor, y.order), tensors.top_shapes[0])]
-
-
 @register("MVN")
 class MVN(PlannedLayer):
     """Standardises each channel of each sample, or each whole sample. The top always has 4 axes, as in Caffe."""
@@ -163,36 +96,66 @@ class MVN(PlannedLayer):
 
 @register("Normalize")
 class Normalize(PlannedLayer):
-    """SSD's division by the L2 norm of each position or each sample, followed by a learned scale."""
+    """SSD's division by the L2 norm of each position or each sample, followed by a learned scale.
+
+    With `normalize_param` or a second top it is AMSoftmax's. That has no scale, takes the L2 or L1 norm of each
+    position, and gives tops of 4 axes, the second being the norms.
+    """
 
     traits = Trait.KEEPS_POSITIONS | Trait.NORMALISING
+    top_count = (1, 2)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
-        self.settings = message.norm_param
+        self.settings, self.plain = message.norm_param, message.normalize_param
+        self.has_scale = not message.HasField("normalize_param") and len(message.top) < 2
+        require(
+            self.has_scale or not message.HasField("norm_param"),
+            "norm_param is SSD's, and goes with neither AMSoftmax's normalize_param nor its second top",
+        )
+        kind = self.plain.normalize_type
+        require(kind in ("L1", "L2"), f'normalize_type is "{kind}"; it must be "L1" or "L2"')
+        self.is_l1, self.eps = kind == "L1", self.settings.eps if self.has_scale else 1e-6
 
     def setup(self, bottoms: list[Shape]) -> None:
-        filler = self.settings.scale_filler if self.settings.HasField("scale_filler") else None
-        self.add_parameter(() if self.settings.channel_shared else bottoms[0][1:2], filler, default=1)
+        if self.has_scale:
+            filler = self.settings.scale_filler if self.settings.HasField("scale_filler") else None
+            self.add_parameter(() if self.settings.channel_shared else bottoms[0][1:2], filler, default=1)
 
     def axes(self, shape: Shape) -> range:
         """Those that the norm is taken over."""
-        return range(1, len(shape) if self.settings.across_spatial else 2)
+        return range(1, len(shape) if self.has_scale and self.settings.across_spatial else 2)
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        shape, scales = bottoms[0], self.blobs[0].shape
+        shape = bottoms[0]
         require(len(shape) > 1, f"the bottom must have images and channels, not the shape {shape}")
+        if not self.has_scale:
+            shape += (1,) * (4 - len(shape))
+            return [shape, (shape[0], 1, *shape[2:])][: len(self.message.top)]
+        scales = self.blobs[0].shape
         require(scales in ((), shape[1:2]), f"the bottom {shape} must have {math.prod(scales)} channels")
         return bottoms
 
-    def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         x = tensors.bottoms[0]
-        factor = plan.compute(1 / sqrt(plan.sum(x * x, self.axes(x.shape)) + self.settings.eps))
-        tensors.saved = factor, scale = factor, tensors.params[0].along(1, x.ndim)
-        return [plan.compute(x * factor * scale)]
+        total = plan.sum(abs(x) if self.is_l1 else x * x, self.axes(x.shape)) + self.eps
+        norm = total if self.is_l1 else sqrt(total)
+        tensors.saved = factor = plan.compute(1 / norm)
+        y = plan.compute(x * factor * tensors.params[0].along(1, x.ndim) if self.has_scale else x * factor)
+        return [plan.reshape(top, shape) for top, shape in zip((y, plan.compute(norm)), tensors.top_shapes)]
 
-    def backward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor]], diffs: list[Tensor]) -> Gradients:
-        (x,), (dy,), (factor, scale) = tensors.bottoms, diffs, tensors.saved
-        along_unit = plan.compute(x * factor * dy)
-        dx = plan.compute((dy * scale - x * factor * plan.sum(along_unit * scale, self.axes(x.shape))) * factor)
-        return [dx, plan.sum(along_unit, (axis for axis in range(x.ndim) if scale.shape[axis] == 1))]
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
+        """With u = x / norm, and g the gradient of u: dx = (g - sum(g * u) * dnorm/dx) / norm."""
+        (x,), factor = tensors.bottoms, tensors.saved
+        dy, scales = plan.reshape(diffs[0], x.shape), [own.along(1, x.ndim) for own in tensors.params]
+        along_unit, norm_slope = plan.compute(x * factor * dy), sign(x) if self.is_l1 else x * factor
+        direct, radial = (own * scales[0] if scales else own for own in (dy, along_unit))
+        dx = direct - norm_slope * plan.sum(radial, self.axes(x.shape))
+        if not self.plain.fix_gradient:
+            dx *= factor
+        if self.plain.bp_norm and len(diffs) == 2:
+            dx += norm_slope * plan.reshape(diffs[1], factor.shape)
+        return [
+            plan.compute(dx),
+            *(plan.sum(along_unit, (axis for axis in range(x.ndim) if own.shape[axis] == 1)) for own in scales),
+        ]

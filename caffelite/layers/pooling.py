@@ -135,6 +135,8 @@ class Pooling(_Pools):
         settings = message.pooling_param
         super().__init__(message, settings.pool)
         self.is_global = settings.global_pooling
+        shapes = [field.name for field, _ in settings.ListFields() if field.name.endswith("_shape")]
+        require(not shapes, f"only NdPooling takes {' and '.join(shapes)}")
         self.rounds_up = settings.round_mode == PoolingParameter.CEIL and settings.ceil_mode
         self.kernel, self.stride, self.pad = (_pair(settings, field) for field in ("kernel_size", "stride", "pad"))
         if self.is_global:

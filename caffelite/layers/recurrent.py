@@ -14,7 +14,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import Expr, Plan, Tensor, sigmoid, tanh, where
+from caffelite.ir import Expr, Plan, Tensor, maximum, minimum, positions, sigmoid, tanh, where
 from caffelite.layers.base import register
 from caffelite.layers.branching import cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
@@ -53,8 +53,8 @@ class _Cell(NamedTuple):
         squashed = plan.compute(tanh(memory))
         return _Cell(cont, before, admit, keep, emit, candidate, memory, squashed, plan.compute(emit * squashed))
 
-    def back(self, plan: Plan, d_hidden: Tensor, d_memory: Tensor, d_gates: Tensor) -> Tensor:
-        """Fill `d_gates`, and return the gradient of the memory before."""
+    def back(self, plan: Plan, d_hidden: Tensor, d_memory: Tensor, d_gates: Tensor, limit: float = 0) -> Tensor:
+        """Fill `d_gates`, clipped to any `limit` above 0, and return the gradient of the memory before."""
         total = plan.compute(d_memory + d_hidden * self.emit * (1 - self.squashed * self.squashed), (0, 1))
         d_before = plan.compute(total * self.keep * self.cont)
         slopes = (
@@ -64,7 +64,7 @@ class _Cell(NamedTuple):
             total * self.admit * (1 - self.candidate * self.candidate),
         )
         for part, slope in zip(_quarters(d_gates), slopes):
-            plan.assign_part(part, slope)
+            plan.assign_part(part, maximum(minimum(slope, limit), -limit) if limit > 0 else slope)
         return d_before
 
 
@@ -114,6 +114,10 @@ class _Recurrent(PlannedLayer):
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
+        self._read_settings(message)
+        self.first = self.last = np.zeros((self.state_count, 0, self.outputs), np.float32)
+
+    def _read_settings(self, message: LayerParameter) -> None:
         self.settings = message.recurrent_param
         self.outputs, self.exposed = self.settings.num_output, self.state_count * self.settings.expose_hidden
         require(self.outputs > 0, "recurrent_param needs a num_output above 0")
@@ -122,7 +126,6 @@ class _Recurrent(PlannedLayer):
             self.statics in (0, 1) and len(message.top) == 1 + self.exposed,
             f"with this expose_hidden, give {2 + self.exposed} or {3 + self.exposed} bottoms, {1 + self.exposed} tops",
         )
-        self.first = self.last = np.zeros((self.state_count, 0, self.outputs), np.float32)
 
     def step(
         self, plan: Plan, given: Tensor, fed_back: Tensor, cont: Tensor, state: list[Tensor]
@@ -232,6 +235,7 @@ class _Recurrent(PlannedLayer):
 @register("LSTM")
 class LSTM(_Recurrent):
     gate_count, state_count = 4, 2
+    gradient_limit = 0.0
 
     def step(
         self, plan: Plan, given: Tensor, fed_back: Tensor, cont: Tensor, state: list[Tensor]
@@ -240,7 +244,82 @@ class LSTM(_Recurrent):
         return [cell.hidden, cell.memory], cell
 
     def step_back(self, plan: Plan, saved: Any, d_state: list[Tensor], d_gates: Tensor) -> list[Tensor]:
-        return [saved.back(plan, *d_state, d_gates)]
+        return [saved.back(plan, d_state[0], d_state[1], d_gates, self.gradient_limit)]
+
+
+def _continuation(plan: Plan, steps: int, streams: int) -> Tensor:
+    """The `cont` of sequences that all start at the first step."""
+    cont = Tensor.empty((steps, streams))
+    plan.assign(cont, minimum(positions(steps, 0, 2), 1))
+    return cont
+
+
+@register("ContinuationIndicator")
+class ContinuationIndicator(PlannedLayer):
+    bottom_count = (0, 0)
+
+    @classmethod
+    def traits_for(cls, message: LayerParameter) -> Trait:
+        return Trait.WHOLE_IMAGE  # no SOURCE: its top is a constant, not data
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        settings = self.message.continuation_indicator_param
+        require(settings.time_step and settings.batch_size, "give a time_step and a batch_size above 0")
+        return [(settings.time_step, settings.batch_size)]
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [_continuation(plan, *tensors.top_shapes[0])]
+
+
+@register("Lstm")
+class Lstm(LSTM):
+    """CTPN's and caffe_ocr's LSTM. Its bias is the last blob, and without `cont` each pass starts from zeros."""
+
+    bottom_count, top_count = (1, 2), (1, 1)
+
+    def _read_settings(self, message: LayerParameter) -> None:
+        self.outputs, self.gradient_limit = message.lstm_param.num_output, message.lstm_param.clipping_threshold
+        require(self.outputs > 0, "lstm_param needs a num_output above 0")
+        self.repeatable = len(message.bottom) == 1
+        self.statics, self.exposed = 0, self.state_count * self.repeatable
+
+    @property
+    def needs_before_forward(self) -> bool:
+        return not self.repeatable
+
+    def get_state(self) -> Any:
+        return None if self.repeatable else super().get_state()
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state or [])
+
+    def setup(self, bottoms: list[Shape]) -> None:
+        settings, shape, self.widths = self.message.lstm_param, bottoms[0], self._widths(bottoms)
+        require(
+            len(shape) > 2 and settings.batch_size in (1, shape[1]),
+            f"the bottom must be (steps, streams, ...), with batch_size streams if that is given, not {shape}",
+        )
+        for width in (self.widths[0], self.outputs):
+            self.add_parameter([4 * self.outputs, width], settings.weight_filler)
+        self.add_parameter([4 * self.outputs], settings.bias_filler)
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        x, cont = bottoms[0], bottoms[-1]
+        fits = self.repeatable or math.prod(cont) == math.prod(x[:2])
+        return super().shapes([x, x[:2] if fits else cont])[:1]
+
+    def forward(self, plan: Plan, tensors: LayerTensors[Any]) -> Sequence[Tensor]:
+        (x, *given), (weights, recurrent, bias) = tensors.bottoms, tensors.params
+        if given:
+            others = [plan.compute(where(plan.reshape(given[0], x.shape[:2]).equals(0), 0, 1))]
+        else:
+            others = [_continuation(plan, *x.shape[:2]), *[plan.full((1, x.shape[1], self.outputs), 0)] * 2]
+        tensors.saved = LayerTensors([x, *others], [weights, bias, recurrent], tensors.top_shapes)
+        return super().forward(plan, tensors.saved)
+
+    def backward(self, plan: Plan, tensors: LayerTensors[Any], diffs: list[Tensor]) -> Gradients:
+        dx, *_, d_weights, d_bias, d_recurrent = super().backward(plan, tensors.saved, diffs)
+        return [dx, *[None] * (len(tensors.bottoms) - 1), d_weights, d_recurrent, d_bias]
 
 
 @register("RNN")

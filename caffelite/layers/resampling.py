@@ -1,20 +1,29 @@
-"""The layers with which segmentation nets regain their resolution."""
+"""Layers that resize images."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.ir import Plan, Tensor
-from caffelite.layers.base import register
+from caffelite.ir import Expr, Plan, Tensor, Window, maximum, minimum, positions, truncate, where
+from caffelite.ir.sizes import ceil_div, deferred, most
+from caffelite.layers.base import all_equal, register
+from caffelite.layers.branching import cut, zero_gradients
 from caffelite.layers.labels import class_indices
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
+from caffelite.layers.reshaping import axis_first, first_axis_to
 from caffelite.layers.traits import Trait
-from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.proto.caffe_pb2 import LayerParameter, ResampleParameter
+
+FUSED_TAPS = 4  # up to this many are summed in one formula
+FACTORS = ("zoom_factor", "shrink_factor")
 
 
 def _places(mask: Array, shape: Shape) -> Array:
@@ -26,10 +35,13 @@ def _places(mask: Array, shape: Shape) -> Array:
 
 @register("Upsample")
 class Upsample(PlannedLayer):
-    """SegNet's unpooling: puts each value where the mask of a MAX pooling layer says, and zeros elsewhere."""
+    """With one bottom it is YOLO's, which repeats each pixel.
+
+    With two it is SegNet's, which puts each value where the mask of a MAX pooling layer says, and zeros elsewhere.
+    """
 
     traits = Trait.MOVES_VALUES
-    bottom_count = (2, 2)
+    bottom_count = (1, 2)
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
@@ -38,20 +50,30 @@ class Upsample(PlannedLayer):
         require(all(fixed) == any(fixed), "give both upsample_h and upsample_w, above 0")
         require(all(scales) == any(scales), "give both scale_h and scale_w, above 0")
         self.fixed = fixed if all(fixed) else None
-        self.scales = scales if all(scales) else (settings.scale,) * 2
+        self.repeats = len(message.bottom) == 1
+        scale = 1 if self.repeats and not settings.HasField("scale") else settings.scale
+        self.scales = scales if all(scales) else (scale,) * 2
+        self.blocks = Window(self.scales, self.scales, (0, 0), (1, 1))
         self.shortfall = (settings.pad_out_h, settings.pad_out_w)
         require(self.fixed or all(self.scales), "scale must be above 0")
+        require(
+            not (self.repeats and (self.fixed or any(self.shortfall))),
+            "upsample_h, upsample_w, pad_out_h and pad_out_w need a pooling mask as the second bottom",
+        )
 
     def differentiable(self, bottom: int) -> bool:
         return bottom == 0
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        shape, mask = bottoms
-        require(len(shape) == 4 and shape == mask, f"the values and the mask need one shape of 4 axes, not {bottoms}")
+        shape = bottoms[0]
+        require(len(shape) == 4 and all_equal(bottoms), f"the bottoms need one shape of 4 axes, not {bottoms}")
         scaled = (length * scale - short for length, scale, short in zip(shape[2:], self.scales, self.shortfall))
         return [(*shape[:2], *(self.fixed or scaled))]
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        if self.repeats:
+            return [plan.unpool(tensors.bottoms[0], self.blocks, tensors.top_shapes[0][2:])]
+
         def scatter(x: Array, mask: Array, y: Array) -> None:
             y[...] = 0
             y.put(_places(mask, y.shape), x)
@@ -61,6 +83,9 @@ class Upsample(PlannedLayer):
         return [y]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        if self.repeats:
+            return [plan.sum_pool(diffs[0], self.blocks, tensors.bottoms[0].shape[2:])]
+
         def gather(dy: Array, mask: Array, dx: Array) -> None:
             dx[...] = dy.take(_places(mask, dy.shape))
 
@@ -69,78 +94,149 @@ class Upsample(PlannedLayer):
         return [dx, plan.full(dx.shape, 0)]
 
 
-@register("Interp")
-class Interp(PlannedLayer):
-    """DeepLab's bilinear resizing, which keeps the corner pixels in place. A second bottom may give the size."""
+class Taps(NamedTuple):
+    """Resizes one axis: each output is a weighted sum of a few inputs. Both are [taps, outputs]."""
+
+    indices: Tensor
+    weights: Tensor
+
+    def apply(self, plan: Plan, x: Tensor, axis: int) -> Tensor:
+        (taps, count), rows = self.indices.shape, axis_first(x, axis)
+        picked = plan.gather(rows, self.indices)
+        if taps > FUSED_TAPS:
+            terms = plan.reshape(picked, (taps, count, *rows.shape[1:])) * self.weights.along(0, x.ndim + 1)
+            return first_axis_to(plan.reshape(plan.sum(terms, [0]), (count, *rows.shape[1:])), axis)
+        weights = plan.reshape(self.weights, (taps * count,)).along(0, x.ndim)
+        parts = ([first_axis_to(part, axis) for part in cut(own, 0, [count] * taps)] for own in (picked, weights))
+        return plan.compute(reduce(operator.add, map(operator.mul, *parts)), x.order)
+
+    def gradient(self, plan: Plan, dy: Tensor, axis: int, length: int) -> Tensor:
+        rows = axis_first(dy, axis)
+        order = (0, *(own for own in rows.order if own))
+        shares = rows.along(1, dy.ndim + 1) * self.weights.along(0, dy.ndim + 1)
+        spread = plan.compute(shares, (0, *(own + 1 for own in order)))
+        dx = plan.full((length, *rows.shape[1:]), 0, order)
+        plan.scatter_add(dx, self.indices, plan.reshape(spread, (self.indices.size, *rows.shape[1:])))
+        return first_axis_to(dx, axis)
+
+
+class _Resizing(PlannedLayer):
+    """Resizes the width and then the height. A second bottom may give the size."""
 
     traits = Trait.MOVES_VALUES
     bottom_count = (1, 2)
+
+    def size(self, bottoms: list[Shape]) -> Sequence[int]:
+        raise NotImplementedError
+
+    def taps(self, plan: Plan, bottom: Shape, top: Shape, axis: int) -> Taps:
+        raise NotImplementedError
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        require(all(len(shape) == 4 for shape in bottoms), f"the bottoms must have 4 axes, not {bottoms}")
+        return [(*bottoms[0][:2], *self.size(bottoms))]
+
+    def forward(self, plan: Plan, tensors: LayerTensors[dict[int, Taps]]) -> Sequence[Tensor]:
+        y = tensors.bottoms[0]
+        tensors.saved = {axis: self.taps(plan, y.shape, tensors.top_shapes[0], axis) for axis in (3, 2)}
+        for axis, taps in tensors.saved.items():
+            y = taps.apply(plan, y, axis)
+        return [y]
+
+    def backward(self, plan: Plan, tensors: LayerTensors[dict[int, Taps]], diffs: list[Tensor]) -> Gradients:
+        dx = diffs[0]
+        for axis, taps in reversed(tensors.saved.items()):
+            dx = taps.gradient(plan, dx, axis, tensors.bottoms[0].shape[axis])
+        return [dx, *zero_gradients(plan, tensors.bottoms[1:])]
+
+
+@register("Interp")
+class Interp(_Resizing):
+    """DeepLab's bilinear resizing, which keeps the corner pixels in place."""
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.interp_param
         require(max(settings.pad_beg, settings.pad_end) <= 0, "pad_beg and pad_end crop, so they must be 0 or below")
         require(min(settings.zoom_factor, settings.shrink_factor) > 0, "zoom_factor and shrink_factor must be above 0")
-        self.by_factor = settings.HasField("zoom_factor") or settings.HasField("shrink_factor")
+        require(len(message.bottom) == 2 or not settings.use_blob_size, "use_blob_size needs a second bottom")
+        factors, has_size = sum(map(settings.HasField, FACTORS)), min(settings.height, settings.width) > 0
+        self.by_factor = factors == 1 or (factors == 2 and not has_size)  # the order in which PSPNet tries them
         require(
-            self.by_factor or len(message.bottom) == 2 or min(settings.height, settings.width) > 0,
+            self.by_factor or has_size or len(message.bottom) == 2,
             "interp_param needs a zoom_factor, a shrink_factor, or a height and a width above 0",
         )
-
-    def differentiable(self, bottom: int) -> bool:
-        return bottom == 0
 
     def cropped(self, length: int) -> range:
         """The rows or the columns that are resized."""
         return range(-self.settings.pad_beg, length + self.settings.pad_end)
 
-    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        require(all(len(shape) == 4 for shape in bottoms), f"the bottoms must have 4 axes, not {bottoms}")
-        settings, lengths = (
-            self.settings,
-            [length + self.settings.pad_beg + self.settings.pad_end for length in bottoms[0][2:]],
-        )
+    def size(self, bottoms: list[Shape]) -> Sequence[int]:
+        settings = self.settings
+        lengths = [length + settings.pad_beg + settings.pad_end for length in bottoms[0][2:]]
         require(all(length > 0 for length in lengths), f"pad_beg and pad_end leave nothing of the bottom {bottoms[0]}")
         if len(bottoms) == 2:
-            return [bottoms[0][:2] + bottoms[1][2:]]
+            return bottoms[1][2:]
         zoomed = [(length - 1) // settings.shrink_factor * settings.zoom_factor + 1 for length in lengths]
-        return [(*bottoms[0][:2], *(zoomed if self.by_factor else (settings.height, settings.width)))]
+        return zoomed if self.by_factor else (settings.height, settings.width)
 
-    def _neighbours(self, length: int, count: int) -> tuple[Array, Array, Array]:
-        """For each of `count` outputs: the input before it, the one after it, and the latter's share."""
-        span = self.cropped(length)
-        before, share = np.divmod(np.linspace(span[0], span[-1], count), 1)
-        before = before.astype(np.intp)
-        return before, np.minimum(before + 1, span[-1]), share.astype(np.float32)[:, None, None, None]
+    def taps(self, plan: Plan, bottom: Shape, top: Shape, axis: int) -> Taps:
+        last = bottom[axis] + self.settings.pad_beg + self.settings.pad_end - 1
+        place, tap = positions(top[axis], 1, 2) * (last / most(top[axis] - 1, 1)), positions(2, 0, 2)
+        share = place - truncate(place)
+        indices = minimum(truncate(place) + tap, last * 1.0) - self.settings.pad_beg * 1.0
+        return Taps(plan.compute(indices, (0, 1)), plan.compute(where(tap > 0, share, 1 - share), (0, 1)))
 
-    def _stretch(self, plan: Plan, tensor: Tensor, axis: int, length: int, count: int, backward: bool) -> Tensor:
-        """Resize one axis from `length` to `count`, or take that step's gradient."""
-        neighbours = lru_cache(maxsize=1)(self._neighbours)
 
-        def blend(x: Array, y: Array) -> None:
-            before, after, share = neighbours(len(x), len(y))
-            y[...] = x[before] * (1 - share) + x[after] * share
+@register("Resample")
+class Resample(_Resizing):
+    """FlowNet's resizing, which aligns the images' edges. With `antialias`, shrinking widens the filter."""
 
-        def spread(dy: Array, dx: Array) -> None:
-            before, after, share = neighbours(len(dx), len(dy))
-            dx[...] = 0
-            np.add.at(dx, before, dy * (1 - share))
-            np.add.at(dx, after, dy * share)
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.settings = settings = message.resample_param
+        require(settings.type != ResampleParameter.AREA, "the type must be NEAREST, LINEAR or CUBIC")
+        self.by_factor = len(message.bottom) == 1 and not (settings.height or settings.width)
+        require(self.by_factor or settings.factor == 1, "give either a factor or a size, not both")
+        require(0 < settings.factor < math.inf, f"factor is {settings.factor:g}; it must be above 0")
+        require(
+            settings.HasField("factor") or not self.by_factor,
+            "resample_param needs a height and a width, a factor, or a second bottom",
+        )
 
-        shape = [(length if backward else count) if own == axis else size for own, size in enumerate(tensor.shape)]
-        result = Tensor.empty(shape, tensor.order)
-        axes = (axis, *(other for other in tensor.order if other != axis))
-        plan.host(spread if backward else blend, [tensor.transpose(*axes)], [result.transpose(*axes)])
-        return result
+    def size(self, bottoms: list[Shape]) -> Sequence[int]:
+        size = bottoms[1][2:] if len(bottoms) == 2 else (self.settings.height, self.settings.width)
+        if self.by_factor:
+            size = tuple(_scaled(length, self.settings.factor) for length in bottoms[0][2:])
+        require(all(length > 0 for length in (*size, *bottoms[0][2:])), f"cannot resize {bottoms[0][2:]} to {size}")
+        return size
 
-    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
-        y = tensors.bottoms[0]
-        for axis in (3, 2):
-            y = self._stretch(plan, y, axis, y.shape[axis], tensors.top_shapes[0][axis], backward=False)
-        return [y]
+    def taps(self, plan: Plan, bottom: Shape, top: Shape, axis: int) -> Taps:
+        step, across = (bottom[own] / top[own] for own in (axis, 5 - axis))
+        place = positions(top[axis], 1, 2) * step + (across / 2 - 0.5)  # FlowNet shifts by half the other axis's step
+        if self.settings.type == ResampleParameter.NEAREST:
+            return Taps(plan.compute(truncate(place + 0.5), (0, 1)), plan.full((1, top[axis]), 1))
+        is_cubic = self.settings.type == ResampleParameter.CUBIC
+        widens = self.settings.antialias and any(bottom[own] > top[own] for own in (2, 3))
+        radius, width = 1 + is_cubic, step if widens else 1.0
+        count = int(ceil_div(2 * radius * bottom[axis], top[axis])) if widens else 2 * radius
+        indices = plan.compute(truncate(maximum(place + (1 - radius * width), 0)) + positions(count, 0, 2), (0, 1))
+        gap = abs(indices - place) / width
+        weight = _cubic(gap) if is_cubic else maximum(1 - gap, 0)
+        weights = plan.compute(where(indices < bottom[axis] * 1.0, weight, 0), (0, 1))
+        total = plan.sum(weights, [0])
+        return Taps(indices, plan.compute(where(total.equals(0), 0, weights / total)))
 
-    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
-        dx = diffs[0]
-        for axis in (2, 3):
-            dx = self._stretch(plan, dx, axis, tensors.bottoms[0].shape[axis], dx.shape[axis], backward=True)
-        return [dx, *(plan.full(other.shape, 0) for other in tensors.bottoms[1:])]
+
+@deferred
+def _scaled(length: int, factor: float) -> int:
+    return int(np.float32(length) * np.float32(factor))
+
+
+def _cubic(gap: Expr) -> Expr:
+    """Catmull and Rom's filter."""
+    near, far = (1.5 * gap - 2.5) * gap * gap + 1, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2
+    return where(gap <= 1, near, where(gap < 2, far, 0))

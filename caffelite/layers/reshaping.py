@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Plan, Tensor
+from caffelite.ir import Plan, Tensor, positions
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -111,6 +111,101 @@ class Permute(PlannedLayer):
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         order = self.order(tensors.bottoms[0].shape)
         return [diffs[0].transpose(*map(order.index, range(len(order))))]
+
+
+@register("Transpose")
+class Transpose(Permute):
+    """CTPN's Permute, which names every axis."""
+
+    def order(self, shape: Shape) -> list[int]:
+        order = list(self.message.transpose_param.dim)
+        require(sorted(order) == list(range(len(shape))), f"dim is {order}; it must name each axis of {shape} once")
+        return order
+
+
+def axis_first(x: Tensor, axis: int) -> Tensor:
+    return x.transpose(axis, *range(axis), *range(axis + 1, x.ndim))
+
+
+def first_axis_to(x: Tensor, axis: int) -> Tensor:
+    return x.transpose(*range(1, axis + 1), 0, *range(axis + 1, x.ndim))
+
+
+@register("Reverse")
+class Reverse(PlannedLayer):
+    traits = Trait.MOVES_VALUES
+
+    def axes(self, shape: Shape) -> list[int]:
+        return [canonical_axis(self.message.reverse_param.axis, shape)]
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        self.axes(bottoms[0])
+        return bottoms
+
+    def _reversed(self, plan: Plan, x: Tensor) -> Tensor:
+        for axis in self.axes(x.shape):
+            backwards = plan.compute((x.shape[axis] - 1) * 1.0 - positions(x.shape[axis], 0, 1))
+            x = first_axis_to(plan.gather(axis_first(x, axis), backwards), axis)
+        return x
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        return [self._reversed(plan, tensors.bottoms[0])]
+
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        return [self._reversed(plan, diffs[0])]
+
+
+@register("Flip")
+class Flip(Reverse):
+    """AMSoftmax's mirror for images."""
+
+    def axes(self, shape: Shape) -> list[int]:
+        require(len(shape) == 4, f"the bottom must have 4 axes (images, channels, height, width), not {shape}")
+        return [2] * self.message.flip_param.flip_height + [3] * self.message.flip_param.flip_width
+
+
+@register("Reorg")
+class Reorg(PlannedLayer):
+    """YOLOv2's trade of height and width for channels, or with `reverse` of channels for height and width.
+
+    `reverse` spreads the channels over blocks of pixels. The other way is Darknet's, and no inverse of it: the bottom's
+    values are read as if they had the shape that `reverse` would give, and the result as if it had the top's.
+    """
+
+    traits = Trait.MOVES_VALUES
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        self.stride, self.spreads = message.reorg_param.stride, message.reorg_param.reverse
+        require(self.stride > 0, "reorg_param needs a stride above 0")
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        shape, stride, area = bottoms[0], self.stride, self.stride**2
+        require(
+            len(shape) == 4 and shape[1] % area == 0,
+            f"with stride {stride}, the bottom needs 4 axes and a multiple of {area} channels, not the shape {shape}",
+        )
+        images, channels, height, width = shape
+        if self.spreads:
+            return [(images, channels // area, height * stride, width * stride)]
+        require(height % stride == 0 and width % stride == 0, f"the stride {stride} must divide the size {shape[2:]}")
+        return [(images, channels * area, height // stride, width // stride)]
+
+    def _moved(self, plan: Plan, x: Tensor, bottom: Shape, result: Shape, spreads: bool) -> Tensor:
+        (images, channels, height, width), stride = bottom, self.stride
+        if spreads:
+            split = plan.reshape(x, (images, stride, stride, channels // stride**2, height, width))
+            return plan.reshape(plan.contiguous(split.transpose(0, 3, 4, 1, 5, 2)), result)
+        split = plan.reshape(x, (images, channels // stride**2, height, stride, width, stride))
+        return plan.reshape(plan.contiguous(split.transpose(0, 3, 5, 1, 2, 4)), result)
+
+    def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
+        (x,) = tensors.bottoms
+        return [self._moved(plan, x, x.shape, tensors.top_shapes[0], self.spreads)]
+
+    def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
+        (x,) = tensors.bottoms
+        return [self._moved(plan, diffs[0], x.shape, x.shape, not self.spreads)]
 
 
 def _interleave(plan: Plan, x: Tensor, groups: int) -> Tensor:

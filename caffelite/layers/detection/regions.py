@@ -1,7 +1,8 @@
-"""Fast R-CNN's layers: pooling over regions, and the loss on the regions' boxes."""
+"""Fast R-CNN's and R-FCN's layers: pooling over regions, and the loss on the regions' boxes."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -32,18 +33,18 @@ def _pixels(images: Array) -> Array:
     return images.transpose(0, 2, 3, 1).reshape(-1, images.shape[1])
 
 
-@register("ROIPooling")
-class ROIPooling(PlannedLayer):
-    """The maxima over a grid of bins in each region. A region is: image, left, top, right, bottom."""
+def _rounded(corners: Array) -> Array:
+    """Halves go away from zero, as in C."""
+    require((np.abs(corners) < 2**24).all(), "a region has a corner that is NaN, infinite or far outside any image")
+    return np.trunc(corners + np.copysign(0.5, corners, dtype=np.float64)).astype(np.float32)
+
+
+class _RegionPooling(PlannedLayer):
+    """The bottoms are images, and regions. A region is: image, left, top, right, bottom."""
 
     traits = Trait.MOVES_VALUES
     bottom_count = (2, 2)
-
-    def __init__(self, message: LayerParameter) -> None:
-        super().__init__(message)
-        settings = message.roi_pooling_param
-        self.size, self.scale = (settings.pooled_h, settings.pooled_w), settings.spatial_scale
-        require(min(self.size) > 0, "roi_pooling_param needs a pooled_h and a pooled_w above 0")
+    size: Shape  # in bins
 
     def differentiable(self, bottom: int) -> bool:
         return bottom == 0
@@ -54,12 +55,21 @@ class ROIPooling(PlannedLayer):
         require(math.prod(regions[1:]) == 5, f"the second bottom must have 5 values for each region, not {regions}")
         return [(regions[0], features[1], *self.size)]
 
+
+@register("ROIPooling")
+class ROIPooling(_RegionPooling):
+    """The maxima over a grid of bins in each region."""
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.roi_pooling_param
+        self.size, self.scale = (settings.pooled_h, settings.pooled_w), settings.spatial_scale
+        require(min(self.size) > 0, "roi_pooling_param needs a pooled_h and a pooled_w above 0")
+
     def _taps(self, shape: Shape, regions: Array) -> Iterator[tuple[Array, Array]]:
         """Steps through all bins at once: the bins that have another pixel, and those pixels."""
         images = class_indices(regions[:, 0], shape[0], what="image index")
-        corners = regions[:, 1:].astype(np.float32) * np.float32(self.scale)
-        require((np.abs(corners) < 2**24).all(), "a region has a corner that is NaN, infinite or far outside any image")
-        left, top, right, bottom = np.trunc(corners + np.copysign(0.5, corners, dtype=np.float64)).astype(np.float32).T
+        left, top, right, bottom = _rounded(regions[:, 1:].astype(np.float32) * np.float32(self.scale)).T
         rows, heights = _bin_edges(top, bottom, self.size[0], shape[2])
         columns, widths = _bin_edges(left, right, self.size[1], shape[3])
         origins = ((images[:, None] * shape[2] + rows)[:, :, None] * shape[3] + columns[:, None]).ravel()
@@ -96,6 +106,79 @@ class ROIPooling(PlannedLayer):
 
         dx = Tensor.empty(tensors.bottoms[0].shape, channels_last(4))
         plan.host(route, [*tensors.saved, tensors.tops[0], diffs[0]], [dx])
+        return [dx, plan.full(tensors.bottoms[1].shape, 0)]
+
+
+def _accumulate(table: Array) -> None:
+    """Turn [N, H, W, C] into its sums from the top left corner. Whole rows at a time are faster than `cumsum`."""
+    for lines in (table.swapaxes(0, 1), table.swapaxes(0, 2)):
+        for before, line in itertools.pairwise(lines):
+            line += before
+
+
+@register("PSROIPooling")
+class PSROIPooling(_RegionPooling):
+    """R-FCN's means over a grid of bins in each region. Each bin of each output has a channel of its own.
+
+    A bin's sum comes from four corners of a table of running sums, so a large region costs no more than a small one.
+    """
+
+    def __init__(self, message: LayerParameter) -> None:
+        super().__init__(message)
+        settings = message.psroi_pooling_param
+        self.outputs, self.size, self.scale = settings.output_dim, (settings.group_size,) * 2, settings.spatial_scale
+        require(
+            min(self.outputs, *self.size) > 0 and 0 < self.scale < math.inf,
+            "psroi_pooling_param needs an output_dim, a group_size and a spatial_scale above 0",
+        )
+
+    def shapes(self, bottoms: list[Shape]) -> list[Shape]:
+        ((regions, channels, *_),), wanted = super().shapes(bottoms), self.outputs * math.prod(self.size)
+        require(channels == wanted, f"output_dim and group_size need {wanted} channels, but the bottom has {channels}")
+        return [(regions, self.outputs, *self.size)]
+
+    def _edges(self, first: Array, last: Array, length: int) -> tuple[Array, Array]:
+        """Where each region's bins start and end along one axis, rounded in float32 as the fork does."""
+        start, end, bins = first * np.float32(self.scale), (last + 1) * np.float32(self.scale), self.size[0]
+        step = np.maximum(end - start, np.float32(0.1)) / np.float32(bins)
+        edges = np.arange(bins + 1, dtype=np.float32) * step[:, None] + start[:, None]
+        starts, ends = (own.clip(0, length).astype(np.intp) for own in (np.floor(edges[:, :-1]), np.ceil(edges[:, 1:])))
+        return starts, ends
+
+    def _corners(self, shape: Shape, regions: Array) -> Iterator[tuple[Array, Array]]:
+        """For each corner, the flat places in a table [N, H + 1, W + 1, C], shaped like the top, and their weights."""
+        count, channels, height, width = shape
+        images = class_indices(regions[:, 0], count, what="image index")[:, None]
+        left, top, right, bottom = _rounded(regions[:, 1:]).T
+        rows, columns = self._edges(top, bottom, height), self._edges(left, right, width)
+        areas = (rows[1] - rows[0])[:, None, :, None] * (columns[1] - columns[0])[:, None, None]
+        shares, own = (areas > 0) / np.maximum(areas, 1), np.arange(channels).reshape(self.outputs, *self.size)
+        for down, across in itertools.product((0, 1), repeat=2):
+            pixels = ((images * (height + 1) + rows[down]) * (width + 1))[:, :, None] + columns[across][:, None]
+            yield pixels[:, None] * channels + own, shares if down == across else -shares
+
+    def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
+        def pool(x: Array, regions: Array, y: Array) -> None:
+            table = np.zeros((len(x), x.shape[2] + 1, x.shape[3] + 1, x.shape[1]))
+            table[:, 1:, 1:] = x.transpose(0, 2, 3, 1)
+            _accumulate(table)
+            y[...] = sum(table.take(places) * weights for places, weights in self._corners(x.shape, regions))
+
+        y = Tensor.empty(tensors.top_shapes[0])
+        tensors.saved = plan.reshape(tensors.bottoms[1], (y.shape[0], 5))
+        plan.host(pool, [plan.channels_last(tensors.bottoms[0]), tensors.saved], [y])
+        return [y]
+
+    def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
+        def spread(regions: Array, dy: Array, dx: Array) -> None:
+            table = np.zeros((len(dx), dx.shape[2] + 1, dx.shape[3] + 1, dx.shape[1]))
+            for places, weights in self._corners(dx.shape, regions):
+                np.add.at(table.reshape(-1), places.ravel(), (dy * weights).ravel())
+            _accumulate(table)
+            dx[...] = table[:, :-1, :-1].transpose(0, 3, 1, 2)
+
+        dx = Tensor.empty(tensors.bottoms[0].shape, channels_last(4))
+        plan.host(spread, [tensors.saved, diffs[0]], [dx])
         return [dx, plan.full(tensors.bottoms[1].shape, 0)]
 
 

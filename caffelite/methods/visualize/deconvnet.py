@@ -18,7 +18,7 @@ from caffelite.errors import CaffeError, require
 from caffelite.graph.wiring import LayerInstance
 from caffelite.ir import Plan, Tensor, maximum
 from caffelite.layers.base import overwrite
-from caffelite.layers.normalization import BatchNorm
+from caffelite.layers.batch_norm import Standardising
 from caffelite.layers.planned import BackwardRule, Gradients, LayerTensors, PlannedLayer, Stochastic
 from caffelite.layers.traits import Trait
 from caffelite.net import Net
@@ -141,8 +141,8 @@ def _twin_message(instances: list[LayerInstance], sources: list[Blob]) -> tuple[
     return message, names
 
 
-def _uses_batch_statistics(layer: object) -> TypeGuard[BatchNorm]:
-    return isinstance(layer, BatchNorm) and not layer.uses_stored
+def _uses_batch_statistics(layer: object) -> TypeGuard[Standardising]:
+    return isinstance(layer, Standardising) and not layer.uses_stored
 
 
 def _rule(layer: PlannedLayer, method: str) -> BackwardRule:
