@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
 from caffelite.ir.sizes import least
+from caffelite.layers.detection.coding import Coding
 from caffelite.layers.detection.output import DetectionOutput
 from caffelite.layers.detection.priors import PriorBox
-from caffelite.onnx.graph import FLOAT, LayerWriter, Maker, converts
+from caffelite.onnx.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.suppression import detections, picked, some_offsets, some_places, suppressed
 from caffelite.proto.caffe_pb2 import PriorBoxParameter
-
-
-def some_offsets(random: np.random.Generator, shape: Shape) -> Array:
-    return random.normal(0, 0.5, shape)
-
-
-def some_scores(threshold: float) -> Maker:
-    """Makes scores of which a few hundred pass, no two alike. Half are the last, whose large boxes overlap."""
-
-    def make(random: np.random.Generator, shape: Shape) -> Array:
-        scores = np.zeros((shape[0], math.prod(shape[1:])))
-        for own in scores:
-            places = np.unique(np.r_[random.integers(len(own), size=200), np.arange(len(own))[-200:]])
-            own[places] = threshold + (1 + random.permutation(len(places))) / 1000
-        return scores.reshape(shape)
-
-    return make
 
 
 @converts("PriorBox")
@@ -48,84 +34,74 @@ def prior_box(writer: LayerWriter, layer: PriorBox) -> str:
     return op("Concat", *(writer.reshape(x, 1, 1, -1) for x in (op("Add", *parts), variances)), axis=1)
 
 
-def _decoded(writer: LayerWriter, layer: DetectionOutput) -> str:
-    """Every box, as [N, sets of boxes, P, 4]."""
-    op, code = writer.op, layer.settings.code_type
-    offsets = op("Transpose", writer.reshape(writer.x, 0, -1, layer.box_sets, 4), perm=[0, 2, 1, 3])
-    priors = writer.reshape(op("Gather", writer.inputs[2], 0), 0, -1, 4)
-    corners = op("Gather", priors, 0)
-    if not layer.settings.variance_encoded_in_target:
-        offsets = op("Mul", offsets, op("Gather", priors, 1))
+def _decoded(writer: LayerWriter, coding: Coding, offsets: str, corners: str, variances: str) -> str:
+    op, offsets = writer.op, writer.op("Mul", offsets, variances) if coding.with_variances else offsets
+    if coding.code == PriorBoxParameter.CORNER:
+        return op("Add", corners, offsets)
     low, high = writer.ops("Split", 2, corners, axis=-1)
-    size = writer.affine(op("Sub", high, low), 1, layer.margin)
-    if code == PriorBoxParameter.CENTER_SIZE:
-        shift, growth = writer.ops("Split", 2, offsets, axis=-1)
-        centre = op("Add", low, op("Mul", writer.affine(shift, 1, 0.5), size))
-        half = writer.affine(op("Mul", op("Exp", growth), size), 0.5)
-        boxes = op("Concat", op("Sub", centre, half), op("Add", centre, half), axis=-1)
-    elif code == PriorBoxParameter.CORNER_SIZE:
-        boxes = op("Add", corners, op("Mul", offsets, op("Concat", size, size, axis=-1)))
-    else:
-        boxes = op("Add", corners, offsets)
+    size = writer.affine(op("Sub", high, low), 1, coding.margin)
+    if coding.code == PriorBoxParameter.CORNER_SIZE:
+        return op("Add", corners, op("Mul", offsets, op("Concat", size, size, axis=-1)))
+    shift, growth = writer.ops("Split", 2, offsets, axis=-1)
+    centre = op("Add", low, op("Mul", writer.affine(shift, 1, 0.5), size))
+    half = writer.affine(op("Mul", op("Exp", growth), size), 0.5)
+    return op("Concat", op("Sub", centre, half), op("Add", centre, half), axis=-1)
+
+
+def _boxes(writer: LayerWriter, layer: DetectionOutput, priors: str) -> str:
+    """[N, C K, 4], for the candidates' `priors` of [N, C, K]."""
+    op, flat = writer.op, writer.reshape(priors, 0, -1)
+    rows = writer.reshape(op("Gather", writer.inputs[2], 0), 0, -1, 4)
+    corners, variances = (op("Gather", op("Gather", rows, row), flat) for row in (0, writer.bottoms[2][1] - 1))
+    if layer.refines:
+        first_offsets = picked(writer, writer.reshape(writer.inputs[4], 0, -1, 4), flat)
+        corners = _decoded(writer, layer.coding, first_offsets, corners, variances)
+    own = flat if layer.box_sets == 1 else op("Add", op("Mul", priors, layer.box_sets), layer.labels[:, None])
+    boxes = _decoded(writer, layer.coding, picked(writer, writer.reshape(writer.x, 0, -1, 4), own), corners, variances)
     if not layer.settings.clip:
         return boxes
     bounds = op("Cast", [size - 1 for size in writer.bottoms[3][:1:-1] * 2], to=FLOAT) if layer.margin else 1.0
     return op("Min", op("Max", boxes, 0.0), bounds)
 
 
-def _is_first(writer: LayerWriter, count: int) -> str:
-    return writer.op("Relu", writer.op("Sub", 1.0, writer.positions(count)))
+def _scores(writer: LayerWriter, layer: DetectionOutput) -> str:
+    """[N, C, P]"""
+    op, scores = writer.op, writer.reshape(writer.inputs[1], 0, -1, layer.classes)
+    if layer.filters:
+        objectness = op("Slice", writer.reshape(writer.inputs[3], 0, -1, 2), [1], [2], [2])
+        is_empty = op("Less", objectness, layer.settings.objectness_score)
+        scores = op("Where", is_empty, np.eye(1, layer.classes), scores)
+    return op("Gather", op("Transpose", scores, perm=[0, 2, 1]), layer.labels, axis=1)
 
 
-def _survivors(writer: LayerWriter, layer: DetectionOutput, boxes: str, scores: str, classes: int, count: int) -> str:
-    """[N, C K], with 1 for the candidates that are kept. OpenCV takes no empty tensor, so none arises on the way."""
-    op, flat = writer.op, writer.reshape(scores, -1)
-    low, high = writer.ops("Split", 2, writer.reshape(boxes, -1, count, 4), axis=-1)
-    high = writer.affine(high, 1, layer.margin)
-    # A box with no area overlaps nothing. Runtimes differ on those, so each becomes a square far from all others.
-    apart = op("Add", writer.affine(writer.positions(count, 1), -2), np.array([0.0, 0, 1, 1]) - 1e6)
-    has_area = op("Greater", op("ReduceMin", op("Sub", high, low), axes=[2]), 0.0)
-    upright = writer.reshape(op("Where", has_area, op("Concat", low, high, axis=-1), apart), 0, 0, 4)
-    raised = op("Add", writer.reshape(scores, -1, 1, count), writer.affine(_is_first(writer, count), 1e30))
-    limits = [count], [min(layer.overlap, 1.0)], [layer.threshold]
-    chosen = op("NonMaxSuppression", upright, raised, *limits)  # [image and class, 0, K]
-    places = op("Add", op("Mul", op("Gather", chosen, 0, axis=1), count), op("Gather", chosen, 2, axis=1))
-    nothing = op("Expand", -math.inf, op("Shape", flat))
-    kept = op("ScatterElements", nothing, places, op("Gather", flat, places))
-    kept, nothing = (writer.reshape(x, -1, classes * count) for x in (kept, nothing))
-    if layer.keep_top_k is not None:
-        best, places = writer.ops("TopK", 2, kept, [least(layer.keep_top_k, classes * count)])
-        kept = op("ScatterElements", nothing, places, best, axis=1)
-    return op("Cast", op("Greater", kept, layer.threshold), to=FLOAT)
+def _some_scores(threshold: float, random: np.random.Generator, shape: Shape) -> Array:
+    """A few hundred pass, and no two of those are alike."""
+    scores = np.zeros((shape[0], math.prod(shape[1:])))
+    for own in scores:
+        places = some_places(random, len(own))
+        own[places] = threshold + (1 + np.arange(len(places))) / 1000
+    return scores.reshape(shape)
 
 
 @converts("DetectionOutput")
 def detection_output(writer: LayerWriter, layer: DetectionOutput) -> str:
     require(not layer.adapts, "ONNX has no suppression with a shrinking threshold; remove eta")
-    writer.jumps(some_offsets, some_scores(max(layer.threshold, 0)))
-    op, labels, total = writer.op, layer.labels, math.prod(writer.bottoms[2][2:]) // 4
-    for shape, each in zip(writer.bottoms, (4 * layer.box_sets, layer.classes)):
-        require(math.prod(shape[1:]) == total * each, "the bottoms do not fit the prior boxes")
+    layer.listed = None  # so that the check saves no results
+    op, total, classes = writer.op, math.prod(writer.bottoms[2][2:]) // 4, len(layer.labels)
+    heads = writer.bottoms[:2] + writer.bottoms[3:] * layer.filters
+    for shape, each in zip(heads, (4 * layer.box_sets, layer.classes, 2, 4)):
+        require((shape[0], math.prod(shape[1:])) == (heads[0][0], total * each), "the bottoms do not fit the priors")
     count = total if layer.top_k is None else least(layer.top_k, total)
-    require(count, "it can detect nothing, with no prior boxes or a top_k of 0")
-    scores = op("Transpose", writer.reshape(writer.inputs[1], 0, -1, layer.classes), perm=[0, 2, 1])
-    scores, priors = writer.ops("TopK", 2, op("Gather", scores, labels, axis=1), [count])  # [N, C, K]
-    first_box = op("Mul", labels[:, None], [total * (layer.box_sets > 1)])
-    boxes = writer.reshape(_decoded(writer, layer), 0, -1, 4)
-    boxes = op("GatherND", boxes, writer.reshape(op("Add", priors, first_box), 0, -1, 1), batch_dims=1)  # [N, C K, 4]
-    found = _survivors(writer, layer, boxes, scores, len(labels), count)
-    # With no detection at all, each image's first candidate becomes a row of -1.
-    blank = op("Sub", 1.0, op("ReduceMax", found))
-    kept = op("Add", found, op("Mul", blank, _is_first(writer, len(labels) * count)))
-    kept = writer.reshape(op("NonZero", writer.reshape(kept, -1)), -1)
+    require(count and layer.keep_top_k != 0, "it can detect nothing, with no prior boxes or a top_k of 0")
+    first_stage = [lambda random, shape: random.uniform(-0.5, 2, shape), some_offsets][: len(heads) - 2]
+    writer.jumps(some_offsets, partial(_some_scores, max(layer.threshold, 0)), None, *first_stage)
 
-    def column(values: str) -> str:
-        return op("Unsqueeze", op("Cast", values, to=FLOAT), [1])
-
-    images = column(op("Div", kept, len(labels) * count))
-    classes = column(op("Gather", labels, op("Mod", op("Div", kept, count), len(labels))))
-    scores, boxes = (op("Gather", writer.reshape(x, -1, width), kept) for x, width in ((scores, 1), (boxes, 4)))
-    rest = op("Where", op("Greater", blank, 0.0), -1.0, op("Concat", classes, scores, boxes, axis=1))
-    rows = op("Concat", images, rest, axis=1)
-    writer.tops = [(1, 1, writer.counted(rows, 0), 7)]
-    return op("Unsqueeze", rows, [0, 1])
+    scores, priors = writer.ops("TopK", 2, _scores(writer, layer), [count])  # [N, C, K]
+    boxes = _boxes(writer, layer, priors)
+    kept = suppressed(writer, boxes, scores, count, layer.overlap, threshold=layer.threshold, margin=layer.margin)
+    kept = writer.reshape(kept, -1, classes * count)
+    if layer.keep_top_k is not None:
+        best, places = writer.ops("TopK", 2, kept, [least(layer.keep_top_k, classes * count)])
+        kept = op("ScatterElements", op("Expand", -math.inf, op("Shape", kept)), places, best, axis=1)
+    labels = op("Expand", layer.labels[:, None] * 1.0, op("Shape", scores))
+    return detections(writer, kept, layer.threshold, classes * count, (labels, 1), (scores, 1), (boxes, 4))

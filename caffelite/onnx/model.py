@@ -49,7 +49,8 @@ def _admit(graph: Graph, name: str, shape: Shape, breach: int) -> str:
 def _trace(net: Net, declared: Mapping[Axis, int]) -> Graph:
     """The graph with these axes open."""
     instances = [instance for instance in net.engine.instances if instance.message.type != "Input"]
-    sizes = OpenSizes(declared, sum(not isinstance(instance.layer, PlannedLayer) for instance in instances))
+    listing = [instance for instance in instances if not isinstance(instance.layer, PlannedLayer)]
+    sizes = OpenSizes(declared, [instance.first_shapes[0][-2] for instance in listing])  # their tops are lists of rows
     graph = Graph(onnx.GraphProto(name=net.name or "net"), [*net.inputs, *net.outputs], sizes)
     graph.sources.update(enumerate(declared))
     values = {net.blobs[name]: graph.fresh(f"{name}/admitted") for name in net.inputs}

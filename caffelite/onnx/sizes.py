@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +38,10 @@ class Condition(NamedTuple):
 
 
 class OpenSizes(Tape):
-    """A tape over the inputs' `declared` axes, and over `counts` sizes that depend on values, such as of detections."""
+    """A tape over the inputs' `declared` axes, and over `counts` that depend on values, such as that of detections."""
 
-    def __init__(self, declared: Mapping[Axis, int], counts: int) -> None:
-        super().__init__([*declared.values(), *[2] * counts])
+    def __init__(self, declared: Mapping[Axis, int], counts: Iterable[int]) -> None:
+        super().__init__([*declared.values(), *counts])
         self.declared, self.place = dict(declared), ""
         self.axes: dict[Axis, int] = dict(zip(declared, self.inputs()))
         self.counts: list[int] = self.inputs()[len(declared) :]
@@ -58,17 +58,22 @@ class OpenSizes(Tape):
 
     def guard(self, compare: Any, a: Any, b: Any) -> bool:
         holds = bool(compare(present(a), present(b)))
-        if present(b) < MAX_COUNT:  # the limit on a blob's values is none of the file's
+        # The limit on a blob's values is none of the file's, and no check of an input can know a count.
+        if present(b) < MAX_COUNT and not set(map(self.slot, self.counts)) & {slot for slot, _ in self._parts(a - b)}:
             own = Condition(compare if holds else OPPOSITES[compare], a - b, self.place)
             self._conditions.setdefault((own.compare, key(own.gap)), own)
         return holds
 
+    def _parts(self, size: int) -> Iterator[tuple[int | None, int]]:
+        """Every slot that a size is made of, or None for a constant, each with its factor."""
+        for slots, factor in size.terms if isinstance(size, Size) else [((), size)]:
+            for slot in slots or [None]:
+                yield slot, factor
+                for argument in self.origins[slot][1] if slot in self.origins else ():
+                    yield from self._parts(argument)
+
     def is_never_negative(self, size: int) -> bool:
-        """True where its form shows it: it is made of the open sizes and of positive numbers alone."""
-        if not isinstance(size, Size):
-            return size >= 0
-        parts = [part for slots, _ in size.terms for slot in slots for part in self.origins.get(slot, (min, ()))[1]]
-        return all(factor > 0 for _, factor in size.terms) and all(map(self.is_never_negative, parts))
+        return all(factor >= 0 for _, factor in self._parts(size))
 
     def evaluator(self, lengths: Lengths) -> Callable[[int], Any]:
         """Gives a size's value where the axes have these lengths, which may be arrays."""

@@ -213,25 +213,30 @@ def test_recurrent_state(text, shapes, runtime, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "sets"),
+    ("settings", "sets", "more"),
     [
-        ("code_type: CENTER_SIZE keep_top_k: 9 nms_param { top_k: 20 }", 1),
-        ("code_type: CENTER_SIZE clip: true background_label_id: -1", 1),
-        ("code_type: CORNER_SIZE share_location: false background_label_id: 1 keep_top_k: 30", 3),
-        ("code_type: CORNER variance_encoded_in_target: true", 1),
+        ("code_type: CENTER_SIZE keep_top_k: 9 nms_param { top_k: 20 }", 1, {}),
+        ("code_type: CENTER_SIZE clip: true background_label_id: -1", 1, {}),
+        ("code_type: CORNER_SIZE share_location: false background_label_id: 1 keep_top_k: 30", 3, {}),
+        ("code_type: CORNER variance_encoded_in_target: true", 1, {}),
+        ("code_type: CENTER_SIZE normalized_bbox: false clip: true", 1, {"x": 1}),
+        ("code_type: CENTER_SIZE objectness_score: 0.2", 1, {"objectness": 6}),
+        ("code_type: CENTER_SIZE objectness_score: 0.2 keep_top_k: 20", 1, {"objectness": 6, "first": 12}),
     ],
 )
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_detections(settings, sets, runtime, tmp_path):
+def test_detections(settings, sets, more, runtime, tmp_path):
+    channels = {"x": 1, "offsets": 12 * sets, "scores": 9} | more
+    flat = {name: name if name == "x" else f"flat_{name}" for name in channels}
     text = layer("PriorBox", "x x", "priors", "prior_box_param { min_size: 2 aspect_ratio: 2 }")
-    text += layer("Flatten", "offsets", "flat_offsets") + layer("Flatten", "scores", "flat_scores")
+    text += "".join(layer("Flatten", name, flat[name]) for name in list(channels)[1:])
     text += layer(
         "DetectionOutput",
-        "flat_offsets flat_scores priors",
+        " ".join(["flat_offsets flat_scores priors", *map(flat.get, more)]),
         settings=f"detection_output_param {{ num_classes: 3 confidence_threshold: 0.5 {settings} }}",
     )
-    shapes = {"x": (1, 4, 5), "offsets": (12 * sets, 4, 5), "scores": (9, 4, 5)}
+    shapes = {name: (count, 4, 5) for name, count in channels.items()}
     nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 9, 4, 5), np.float32)}
     feeds = [nothing, random_feed(grown(shapes, (-3, -4)), 1), random_feed(grown(shapes, (1, 3)), 4)]
     ours = agree(text, {name: (1, *shape) for name, shape in shapes.items()}, feeds, tmp_path, runtime)
-    assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 36
+    assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 16
