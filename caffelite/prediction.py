@@ -11,11 +11,17 @@ from caffelite.blob import Array
 from caffelite.data.workers import Workers
 from caffelite.errors import require
 from caffelite.formats.text import PathLike, read_text
+from caffelite.layers.base import BaseLayer
+from caffelite.layers.detection.yolo import YoloOutput
 from caffelite.methods.dropout.averaging import ThinnedNets
 from caffelite.net import Net
 from caffelite.preprocessing import Preprocessing
 
 CLASSIFIER_BATCH = 16
+YOLO_HINT = (
+    " If these are YOLO's grids, end the net with a Yolov3DetectionOutput or YoloDetectionOutput layer "
+    "that has the anchors from Darknet's cfg file."
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,13 @@ def read_labels(path: PathLike) -> list[str]:
 
 
 def detects(net: Net, blob: str | None = None) -> bool:
-    """Whether this blob, or the net's last, comes from a DetectionOutput layer."""
-    name = _scores_name(net, blob)
-    return any(
-        instance.message.type == "DetectionOutput" and name in instance.message.top for instance in net.engine.instances
-    )
+    """Whether this blob, or the net's last, comes from a DetectionOutput layer, or one of YOLO's."""
+    return _detector(net, _scores_name(net, blob)) is not None
+
+
+def _detector(net: Net, name: str) -> BaseLayer | None:
+    layers = (instance.layer for instance in net.engine.instances if name in instance.message.top)
+    return next((layer for layer in layers if layer.type.endswith("DetectionOutput")), None)
 
 
 def _scores_name(net: Net, blob: str | None) -> str:
@@ -71,6 +79,8 @@ def predict(
     require(top >= 1 and (batch_size is None or batch_size >= 1), "top and batch_size must be at least 1")
     require(not is_detector or samples is None, "boxes cannot be averaged over thinned nets; leave samples out")
     require(not is_detector or preprocessing.resize is None, "a detector sees the whole image; leave resize out")
+    if isinstance(last := _detector(net, name), YoloOutput) and labels and len(labels) == last.settings.num_classes:
+        labels = ["background", *labels]  # Darknet's lists have none, but the layer counts classes from 1
     source, workers = net.blobs[net.inputs[0]], Workers()
     shape, size = source.shape[1:], batch_size or (1 if is_detector else CLASSIFIER_BATCH)
     thinned = None if samples is None else ThinnedNets(net)
@@ -90,10 +100,13 @@ def _classes(
     name: str, count: int, top: int, labels: Sequence[str] | None, scores: Array, spreads: Array | None = None
 ) -> list[list[Prediction]]:
     found = f'"{name}" has the shape {scores.shape}'
+    fits_yolo = scores.ndim == 4 and any(scores.shape[1] % n == 0 and scores.shape[1] > 5 * n for n in (3, 5))
     require(
         sum(size > 1 for size in scores.shape[1:]) <= 1,
         f"{found}: a map for each image, such as a score for each pixel, not a row of scores. "
-        "Name a blob of class scores with --blob, or read the map from net.forward() in Python.",
+        "Name a blob of class scores with --blob, or read the map from net.forward() in Python."
+        + YOLO_HINT
+        * fits_yolo,
     )
     require(
         scores.shape[:1] == (count,),

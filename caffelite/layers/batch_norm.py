@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from caffelite.blob import Shape
 from caffelite.errors import require
+from caffelite.formats.normalisations import INTELS_FIELDS
 from caffelite.ir import Expr, Plan, Tensor, sqrt, where
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
@@ -73,8 +74,8 @@ def stop_learning(message: LayerParameter, slots: Sequence[int]) -> None:
         message.param[slot].lr_mult = message.param[slot].decay_mult = 0
 
 
-def _given(settings: Message, names: str) -> list[str]:
-    return [name for name in names.split() if settings.HasField(name)]
+def _given(settings: Message, *names: str) -> list[str]:
+    return [name for name in names if settings.HasField(name)]
 
 
 class Standardising(PlannedLayer):
@@ -84,7 +85,6 @@ class Standardising(PlannedLayer):
     eps: float
     uses_stored: bool
     affine_slots: Sequence[int]  # the blobs that are the scale and the bias
-    statistic_slots: Sequence[int]
 
     def stored(self, plan: Plan, statistics: list[Tensor]) -> Moments:
         raise NotImplementedError
@@ -155,8 +155,9 @@ class BatchNorm(Standardising):
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.batch_norm_param
-        intels = _given(settings, "use_weight_bias bias_term filler")
-        self.averages = settings.scale_bias or bool(_given(settings, "scale_filler" + " bias_filler" * (not intels)))
+        intels = _given(settings, *INTELS_FIELDS)
+        self.averages = settings.scale_bias or settings.HasField("scale_filler")
+        self.averages |= settings.HasField("bias_filler") and not intels
         require(
             not (self.averages and intels), f"give NVIDIA's scale_bias, or Intel's {' and '.join(intels)}, not both"
         )
@@ -208,15 +209,15 @@ class BN(Standardising):
 
     @staticmethod
     def is_segnets(message: LayerParameter) -> bool:
-        segnets = _given(message.bn_param, "scale_filler shift_filler bn_mode")
-        return bool(segnets) or len(message.top) > 1 or len(message.blobs) == 2
+        segnets = _given(message.bn_param, "scale_filler", "shift_filler", "bn_mode")
+        return bool(segnets) or message.fork == "segnet" or len(message.top) > 1 or len(message.blobs) == 2
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.bn_param
         self.segnets = self.is_segnets(message)
         if self.segnets:
-            others = " and ".join(_given(settings, "slope_filler bias_filler momentum eps frozen"))
+            others = " and ".join(_given(settings, "slope_filler", "bias_filler", "momentum", "eps", "frozen"))
             require(not others, f"this is SegNet's BN, which has no {others}; those are for PSPNet's")
             self.uses_stored, self.statistic_slots = settings.bn_mode == BNParameter.INFERENCE, ()
             self.eps = 0.0 if self.uses_stored else 1e-9

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
@@ -85,7 +86,7 @@ class Concat(PlannedLayer):
 
 @register("Eltwise")
 class Eltwise(PlannedLayer):
-    """The weighted sum, the product or the maximum of its bottoms."""
+    """The weighted sum, the product or the maximum of its bottoms. OpenCV's also takes some of size (N, C, 1, 1)."""
 
     traits = Trait.POINTWISE
     bottom_count = (2, MANY)
@@ -98,8 +99,11 @@ class Eltwise(PlannedLayer):
         require(not settings.coeff or self.operation != EltwiseParameter.PROD, "a product takes no coefficients")
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
-        require(all_equal(bottoms), f"the bottoms must have one shape, not {bottoms}")
-        return bottoms[:1]
+        whole = bottoms
+        if self.message.fork == "opencv" and all_equal([(len(shape), shape[:2]) for shape in bottoms]):
+            whole = [shape for shape in bottoms if math.prod(shape[2:]) != 1] or bottoms
+        require(all_equal(whole), f"the bottoms must have one shape, not {bottoms}")
+        return whole[:1]
 
     def forward(self, plan: Plan, tensors: LayerTensors) -> Sequence[Tensor]:
         if self.operation == EltwiseParameter.SUM:
@@ -107,7 +111,13 @@ class Eltwise(PlannedLayer):
         return [combined(plan, tensors.bottoms, operator.mul if self.operation == EltwiseParameter.PROD else maximum)]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
-        xs, (y,), (dy,) = tensors.bottoms, tensors.tops, diffs
+        (dy,) = diffs
+        return [
+            dx if x.shape == dy.shape else plan.sum(dx, range(2, dx.ndim))
+            for x, dx in zip(tensors.bottoms, self._gradients(plan, tensors.bottoms, tensors.tops[0], dy))
+        ]
+
+    def _gradients(self, plan: Plan, xs: list[Tensor], y: Tensor, dy: Tensor) -> list[Tensor]:
         if self.operation == EltwiseParameter.SUM:
             return [dy if c == 1 else plan.compute(dy * c) for c in self.coefficients]
         if self.operation == EltwiseParameter.PROD:

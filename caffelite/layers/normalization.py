@@ -109,6 +109,7 @@ class Normalize(PlannedLayer):
         super().__init__(message)
         self.settings, self.plain = message.norm_param, message.normalize_param
         self.has_scale = not message.HasField("normalize_param") and len(message.top) < 2
+        self.has_scale &= message.fork != "amsoftmax" or message.HasField("norm_param")
         require(
             self.has_scale or not message.HasField("norm_param"),
             "norm_param is SSD's, and goes with neither AMSoftmax's normalize_param nor its second top",

@@ -100,6 +100,13 @@ class Taps(NamedTuple):
     indices: Tensor
     weights: Tensor
 
+    @staticmethod
+    def between(plan: Plan, count: int, step: float, first: int, span: int, taps: int = 2) -> Taps:
+        """Outputs lie `step` apart from input `first` on, up to `span` inputs further. One tap takes the one before."""
+        place, tap = positions(count, 1, 2) * step, positions(taps, 0, 2)
+        share, indices = (place - truncate(place)) * (taps - 1.0), minimum(truncate(place) + tap, span * 1.0)
+        return Taps(plan.compute(indices + first * 1.0, (0, 1)), plan.compute(where(tap > 0, share, 1 - share), (0, 1)))
+
     def apply(self, plan: Plan, x: Tensor, axis: int) -> Tensor:
         (taps, count), rows = self.indices.shape, axis_first(x, axis)
         picked = plan.gather(rows, self.indices)
@@ -185,20 +192,21 @@ class Interp(_Resizing):
 
     def taps(self, plan: Plan, bottom: Shape, top: Shape, axis: int) -> Taps:
         last = bottom[axis] + self.settings.pad_beg + self.settings.pad_end - 1
-        place, tap = positions(top[axis], 1, 2) * (last / most(top[axis] - 1, 1)), positions(2, 0, 2)
-        share = place - truncate(place)
-        indices = minimum(truncate(place) + tap, last * 1.0) - self.settings.pad_beg * 1.0
-        return Taps(plan.compute(indices, (0, 1)), plan.compute(where(tap > 0, share, 1 - share), (0, 1)))
+        return Taps.between(plan, top[axis], last / most(top[axis] - 1, 1), -self.settings.pad_beg, last)
 
 
 @register("Resample")
 class Resample(_Resizing):
-    """FlowNet's resizing, which aligns the images' edges. With `antialias`, shrinking widens the filter."""
+    """FlowNet's resizing, which aligns the images' edges. With `antialias`, shrinking widens the filter.
+
+    OpenCV's aligns the first pixels instead, and never widens.
+    """
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.resample_param
         require(settings.type != ResampleParameter.AREA, "the type must be NEAREST, LINEAR or CUBIC")
+        require(message.fork != "opencv" or settings.type != ResampleParameter.CUBIC, "OpenCV's Resample has no CUBIC")
         self.by_factor = len(message.bottom) == 1 and not (settings.height or settings.width)
         require(self.by_factor or settings.factor == 1, "give either a factor or a size, not both")
         require(0 < settings.factor < math.inf, f"factor is {settings.factor:g}; it must be above 0")
@@ -216,6 +224,9 @@ class Resample(_Resizing):
 
     def taps(self, plan: Plan, bottom: Shape, top: Shape, axis: int) -> Taps:
         step, across = (bottom[own] / top[own] for own in (axis, 5 - axis))
+        if self.message.fork == "opencv":
+            is_nearest = self.settings.type == ResampleParameter.NEAREST
+            return Taps.between(plan, top[axis], step, 0, bottom[axis] - 1, 1 if is_nearest else 2)
         place = positions(top[axis], 1, 2) * step + (across / 2 - 0.5)  # FlowNet shifts by half the other axis's step
         if self.settings.type == ResampleParameter.NEAREST:
             return Taps(plan.compute(truncate(place + 0.5), (0, 1)), plan.full((1, top[axis]), 1))
@@ -231,8 +242,14 @@ class Resample(_Resizing):
         return Taps(indices, plan.compute(where(total.equals(0), 0, weights / total)))
 
 
-@deferred
 def _scaled(length: int, factor: float) -> int:
+    """A simple fraction gives a size that an exported model can follow."""
+    times, parts = factor.as_integer_ratio()
+    return length * times // parts if parts <= 256 else _rounded_down(length, factor)
+
+
+@deferred
+def _rounded_down(length: int, factor: float) -> int:
     return int(np.float32(length) * np.float32(factor))
 
 

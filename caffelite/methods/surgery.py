@@ -10,6 +10,7 @@ from caffelite.errors import located
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.phases import is_included
 from caffelite.layers import traits_of
+from caffelite.layers.batch_norm import BN
 from caffelite.layers.traits import Trait
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState
@@ -109,6 +110,8 @@ def freeze(layer: LayerParameter, blob_count: int) -> None:
         spec.lr_mult = spec.decay_mult = 0
     if layer.type == "BatchNorm":
         layer.batch_norm_param.use_global_stats = True
+    elif layer.type == "BN" and not BN.is_segnets(layer):
+        layer.bn_param.frozen = True
 
 
 def copy_layers(source: Net, target: Net, names: Iterable[str]) -> None:

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from net_support import assert_close, build, dense, layer, source
+from net_support import assert_close, build, conv, dense, layer, source
 from PIL import Image, ImageDraw
 
 from caffelite import CaffeError
@@ -128,3 +128,19 @@ def test_labels_and_file_names_send_no_control_codes(command, capsys, tmp_path):
     (tmp_path / "red.png").rename("\u202ered.png")
     assert main([*command, "--labels", "labels.txt", "--top", "1", "\u202ered.png"]) == 0
     assert capsys.readouterr().out == "\\u202ered.png\n  200.0000  c\\x1b[2J\n"
+
+
+def test_yolos_boxes_take_darknets_labels(tmp_path, capsys):
+    settings = "num_classes: 2 num_box: 1 biases: [2, 1] mask: 0 anchors_scale: 4 mask_group_num: 1"
+    layers = [
+        source("data", 1, 3, 4, 4),
+        conv("data", "grid", 7, kernel=4),
+        layer("Yolov3DetectionOutput", "grid", "found", f"yolov3_detection_output_param {{ {settings} }}"),
+    ]
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    command = model_flags(tmp_path, layers, {"grid": (0, [0, 0, 0, 0, 30, -30, 0])})
+    assert main([*command, "--labels", "names.txt", "--batch_size", "2", "green.png", "red.png"]) == 0
+    row = "\n   0.5000  [ 0.250  0.375  0.750  0.625]  dog\n"
+    assert capsys.readouterr().out == f"green.png{row}red.png{row}"
+    command = model_flags(tmp_path, [layers[0], conv("data", "grid", 18)], {})
+    assert main([*command, "red.png"]) == 1 and "Yolov3DetectionOutput" in capsys.readouterr().err

@@ -61,6 +61,27 @@ NETS = {
     "LRN": layer("LRN", "x", "a") + layer("LRN", "a", "y", "lrn_param { norm_region: WITHIN_CHANNEL }"),
     "norms": layer("MVN", "x", "a") + layer("Normalize", "a", "y", "norm_param { across_spatial: false }"),
     "Interp": layer("Interp", "x", "y", "interp_param { zoom_factor: 2 shrink_factor: 3 }"),
+    "Resample": layer("Resample", "x", "a", "resample_param { factor: 2 type: CUBIC }")
+    + layer("Resample", "a x", "b", "resample_param { type: NEAREST }")
+    + layer("Resample", "b", "y", "resample_param { height: 9 width: 7 antialias: false }"),
+    "YOLO": layer("Upsample", "x", "a", "upsample_param { scale: 2 }")
+    + layer("Mish", "a", "b")
+    + layer("Reorg", "b", "c", "reorg_param { stride: 2 }")
+    + layer("Reorg", "c", "y", "reorg_param { stride: 2 reverse: true }"),
+    "BN": layer("BN", "x", "a", "bn_param { scale_filler { value: 2 } }")
+    + layer("BN", "a", "b", "bn_param { slope_filler { value: 2 } frozen: true }")
+    + layer("Normalize", "b", "y norm", "normalize_param { bp_norm: true }"),
+    "mirrors": layer("Flip", "x", "a", "flip_param { flip_height: true }")
+    + layer("Transpose", "a", "b", "transpose_param { dim: [3, 0, 1, 2] }")
+    + layer("Reverse", "b", "y"),
+    "Nd": conv("num_output: 4 kernel_shape { dim: [2, 3] }", top="a", kind="NdConvolution")
+    + layer("NdPooling", "a", "y", "pooling_param { kernel_shape { dim: [3, 2] } stride_shape { dim: [2, 2] } }"),
+    "DenseBlock": layer(
+        "DenseBlock",
+        "x",
+        "y",
+        "denseblock_param { numTransition: 2 Filter_Filler { type: 'msra' } BN_Scaler_Filler { value: 1 } }",
+    ),
     "moving": layer("Slice", "x", "a b", "slice_param { axis: 3 slice_point: 5 }")
     + layer("Concat", "b a", "c", "concat_param { axis: 3 }")
     + layer("ShuffleChannel", "c", "d", "shuffle_channel_param { group: 4 }")

@@ -119,3 +119,18 @@ CASES.add(
     {"a": (1, 18, 4, 7), "b": (1, 18, 8, 14)},
     layer("Yolov3DetectionOutput", "a b", "y", f"yolov3_detection_output_param {{ {SCALES} }}"),
 )
+
+CASES.add(
+    "opencv-Proposal",
+    {"scores": (1, 4, 3, 4), "offsets": (1, 8, 3, 4), "info": (1, 3)},
+    layer(
+        "Proposal", "scores offsets info", "y score", "proposal_param { ratio: [0.5, 2] scale: 2 post_nms_topn: 30 }"
+    ),
+    feeds={"scores": "unit", "info": lambda rng, shape: [48, 64, 1]},
+    outputs="y score",
+    oracle=opencv,
+    fork="opencv",
+)
+for operation, bottoms in (("PROD", "a b"), ("SUM", "b a"), ("MAX", "b a")):
+    text = layer("Eltwise", bottoms, "y", f"eltwise_param {{ operation: {operation} }}")
+    CASES.add("opencv-Eltwise", {"a": (1, 6, 7, 5), "b": (1, 6, 1, 1)}, text, oracle=opencv, fork="opencv")

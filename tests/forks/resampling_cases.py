@@ -30,3 +30,6 @@ CASES.add("flownet-Resample", SIZED, layer("Resample", "a b", "y"))
 CASES.add(
     "opencv-Resample", X, layer("Resample", "a", "y", "resample_param { type: NEAREST factor: 3 }"), oracle=opencv
 )
+for settings in ("type: LINEAR height: 16 width: 3", "type: NEAREST height: 16 width: 3"):
+    text = layer("Resample", "a", "y", f"resample_param {{ {settings} }}")
+    CASES.add("opencv-Resample", X, text, oracle=opencv, fork="opencv")

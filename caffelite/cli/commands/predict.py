@@ -1,4 +1,4 @@
-"""Print the likeliest classes of images. For a net that ends in DetectionOutput, print the boxes, and draw them.
+"""Print the likeliest classes of images. For an SSD or YOLO detector, print the boxes, and draw them.
 
 Example:
   caffelite predict --model deploy.prototxt --weights net.caffemodel --mean 104,117,123 --labels labels.txt *.jpg

@@ -20,6 +20,7 @@ class Proposal(EagerLayer):
     """Bottoms: the anchors' scores for background and then object, their offsets, and the image's size and scale.
 
     Each row of the top is: image, left, top, right, bottom. A second top has the scores.
+    OpenCV's keeps small boxes too, and pads the tops with zeros to `post_nms_topn` rows.
     """
 
     traits = Trait.WHOLE_IMAGE
@@ -33,6 +34,7 @@ class Proposal(EagerLayer):
             "proposal_param needs at least one ratio and one scale, all above 0",
         )
         require(settings.pre_nms_topn and settings.post_nms_topn, "pre_nms_topn and post_nms_topn must be above 0")
+        self.is_opencvs = message.fork == "opencv"
         ratios, scales = np.array(settings.ratio, np.float32), np.array(settings.scale, np.float32)
         widths = np.floor(np.sqrt(np.float32(settings.base_size**2) / ratios) + 0.5)
         self.sizes = (np.array([widths, np.floor(widths * ratios + 0.5)])[:, :, None] * scales).reshape(2, -1)
@@ -41,7 +43,7 @@ class Proposal(EagerLayer):
         return False
 
     def setup(self, bottom: BlobVec, top: BlobVec) -> None:
-        for blob, row in zip(top, ((5,), ())):
+        for blob, row in zip(top, ((5,), (1,) * self.is_opencvs)):
             blob.reshape(math.prod(bottom[0].shape[:1]) * self.settings.post_nms_topn, *row)
 
     def reshape(self, bottom: BlobVec, top: BlobVec) -> None:
@@ -51,7 +53,7 @@ class Proposal(EagerLayer):
             f"{anchors} anchors need {2 * anchors} scores and {4 * anchors} offsets, not {scores} and {offsets}",
         )
         require(
-            info[:1] == scores[:1] and math.prod(info[1:]) >= 3,
+            math.prod(info) >= (3 - self.is_opencvs) * scores[0] and (scores[0] == 1 or info[:1] == scores[:1]),
             f"the third bottom must have a row for each image, with its height, width and scale, not the shape {info}",
         )
 
@@ -67,7 +69,7 @@ class Proposal(EagerLayer):
         )
         limits = np.tile(info[1::-1] - 1, 2)[:, None]
         boxes = np.concatenate([centres - halves, centres + halves]).reshape(4, -1).clip(0, limits)
-        least = settings.min_size * info[2:4][::-1, None]
+        least = -math.inf if self.is_opencvs else settings.min_size * info[2:4][::-1, None]
         scores = scores[anchors:].transpose(1, 2, 0).ravel() * (boxes[2:] - boxes[:2] + 1 >= least).all(0)
         best = np.flatnonzero(highest(scores, settings.pre_nms_topn))
         best = best[np.argsort(-scores[best], kind="stable")]
@@ -75,12 +77,16 @@ class Proposal(EagerLayer):
         return np.vstack([boxes[:, best[kept]], scores[best[kept]]])
 
     def forward(self, bottom: BlobVec, top: BlobVec) -> None:
+        scores, offsets, info = (blob.values.read(blob.shape) for blob in bottom)
         found = [np.empty((6, 0), np.float32)]
         with np.errstate(all="ignore"):
-            for image, (scores, offsets, info) in enumerate(zip(*(blob.values.read(blob.shape) for blob in bottom))):
-                found.append(np.insert(self._propose(scores, offsets, info.ravel()), 0, image, axis=0))
+            for image, own in enumerate(scores):
+                boxes = self._propose(own, offsets[image], info.reshape(len(scores), -1)[image])
+                found.append(np.insert(boxes, 0, image, axis=0))
         rows = np.hstack(found).T
-        for blob, values in zip(top, (rows[:, :5], rows[:, 5])):
+        if self.is_opencvs:
+            rows = np.pad(rows, ((0, len(scores) * self.settings.post_nms_topn - len(rows)), (0, 0)))
+        for blob, values in zip(top, (rows[:, :5], rows[:, 5:] if self.is_opencvs else rows[:, 5])):
             overwrite(blob, values)
 
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:

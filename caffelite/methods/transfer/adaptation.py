@@ -148,7 +148,10 @@ def _let_learn(layer: LayerParameter, blob_count: int, is_kept: bool) -> None:
     if layer.type == "BatchNorm":
         if not is_kept:
             layer.batch_norm_param.ClearField("use_global_stats")
-        return
+        if blob_count <= 3:  # statistics alone
+            return
+    if layer.type == "BN" and not is_kept:
+        layer.bn_param.ClearField("frozen")
     while len(layer.param) < blob_count:
         layer.param.add()
     for spec in layer.param:
