@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,8 +41,8 @@ class Layer:
             arrays, shapes = self._runner.weights(self._listed.node), self._listed.node.stored_shapes
         if self.type == "InnerProduct":
             rows = self._listed.node.message.inner_product_param.num_output, 1
-            shapes = [(count, -1) for count in rows[: len(arrays)]]
-        if len(arrays) == len(shapes):
+            arrays = [array.reshape(count, -1) for array, count in zip(arrays, rows)]
+        elif [array.size for array in arrays] == [math.prod(shape) for shape in shapes]:
             arrays = [array.reshape(shape) for array, shape in zip(arrays, shapes)]
         return tuple(map(as_matrix, arrays))
 

@@ -17,7 +17,8 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.execution.engine import Engine
 from caffelite.formats.blobs import StoredBlob
 from caffelite.formats.weights import StoredLayer, read_weights
-from caffelite.graph.weights import load_weights
+from caffelite.graph.fork_weights import rearranged
+from caffelite.graph.weights import load_weights, pair_by_name
 from caffelite.graph.wiring import LayerInstance
 from caffelite.layers import layer_class
 from caffelite.layers.detection.output import DetectionOutput
@@ -77,7 +78,9 @@ class Runner:
         if fit_groups(self.graph.pair(engine.instances)):
             engine = self._new_engine(shapes)
         instances, source = self.graph.pair(engine.instances), self._source or "the assigned weights"
-        loads = {each: fitted(node, each, source) for node, each in instances.items() if node.stored and each.shapes}
+        stored = rearranged(engine.instances, [node.stored for node in instances if node.stored])
+        pairs = pair_by_name(engine.instances, ((layer.name, layer) for layer in stored))
+        loads = {instance: fitted(layer, instance, source) for instance, layer in pairs}
         engine.unloaded.note(load_weights(list(loads), list(loads.values()), source), [], self._source)
         engine.unloaded.offered |= self._offered
         for node in instances:  # the engine has taken these arrays over, and would take ours for a user's views

@@ -99,17 +99,16 @@ def _fits(stored: StoredBlob, shape: Shape, is_matrix: bool) -> bool:
     return stored.fits(shape) or (not len(own) == len(shape) > 1 and _squeezed(own) == _squeezed(shape))
 
 
-def fitted(node: Node, instance: LayerInstance, source: str) -> StoredLayer:
-    """The node's weights in the shapes that the layer has."""
-    assert node.stored
-    stored, shapes = node.stored, instance.shapes
+def fitted(stored: StoredLayer, instance: LayerInstance, source: str) -> StoredLayer:
+    """The weights in the shapes that the layer has."""
+    shapes = instance.shapes
     needed = [shapes[slot] for slot in stored.slots if slot < len(shapes)] if stored.slots else shapes
-    counts = f"{node.place} has {len(shapes)} blobs, but {source} has {len(stored.blobs)} for it"
+    counts = f"{instance.place} has {len(shapes)} blobs, but {source} has {len(stored.blobs)} for it"
     require(len(needed) == len(stored.blobs), f"{counts}. Check that the two files are of one model.")
     for blob, shape in zip(stored.blobs, needed):
-        if not _fits(blob, shape, node.type == "InnerProduct" and len(shape) == 2):
+        if not _fits(blob, shape, instance.message.type == "InnerProduct" and len(shape) == 2):
             raise CaffeError(
-                f"{node.place}: its bottom {instance.bottoms[0].shape if instance.bottoms else ()} calls for weights "
+                f"{instance.place}: the bottoms {[x.shape for x in instance.bottoms]} call for weights "
                 f"of the shape {shape}, but {source} has {blob.values.shape}. Feed the size and the channels that the "
                 "model was trained with, and check that the two files are of one model."
             )

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from caffelite.blob import Array, Shape
-from caffelite.errors import require, suggestion
+from caffelite.errors import CaffeError, require, suggestion
 from caffelite.proto.caffe_pb2 import FillerParameter
 from caffelite.support.seeds import new_seed
 
@@ -19,7 +19,8 @@ class Filler:
 
     def __init__(self, message: FillerParameter, shape: Shape, spelled_out: bool = True) -> None:
         kind = message.type
-        require(kind in TYPES, f'the filler type "{kind}" is unknown.{suggestion(kind, TYPES)}')
+        if kind not in TYPES:
+            raise CaffeError(f'the filler type "{kind}" is unknown.{suggestion(kind, TYPES)}')
         require(message.sparse == -1 or kind == "gaussian", "only the gaussian filler takes sparse")
         require(message.sparse >= -1, f"the filler's sparse is {message.sparse}; it must be at least 0")
         require(kind != "gaussian" or message.std > 0, f"the filler's std is {message.std:g}; it must be above 0")
