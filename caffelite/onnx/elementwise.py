@@ -1,30 +1,23 @@
-"""Converters of the layers that keep their bottom's shape: activations, arithmetic and normalisation."""
+"""Converters of the layers that keep their bottom's shape: activations and arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from caffelite.blob import Array
 from caffelite.errors import require
-from caffelite.layers.activations import Clip, Exp, Log, Power, ReLU, ReLU6
+from caffelite.layers.activations import Clip, Exp, Log, Power, ReLU, ReLU6, SeLu
 from caffelite.layers.affine import Bias, Scale
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.branching import Eltwise
 from caffelite.layers.dropout import Dropout
-from caffelite.layers.normalization import LRN, MVN, BatchNorm, Normalize
 from caffelite.layers.softmax import Softmax
 from caffelite.onnx.graph import FLOAT, LayerWriter, converts
-from caffelite.proto.caffe_pb2 import EltwiseParameter
+from caffelite.proto.caffe_pb2 import TRAIN, EltwiseParameter
 
-SAME_FUNCTION = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "BNLL": "Softplus", "AbsVal": "Abs"}
-
-
-def _by_channel(writer: LayerWriter, values: Array) -> Array:
-    return values.reshape(-1, *[1] * (len(writer.bottoms[0]) - 2))
+SAME_FUNCTION = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "BNLL": "Softplus", "AbsVal": "Abs", "HardSwish": "HardSwish"}
 
 
 @converts(*SAME_FUNCTION)
@@ -44,7 +37,7 @@ def relu6(writer: LayerWriter, layer: ReLU6) -> str:
 
 @converts("PReLU")
 def prelu(writer: LayerWriter, layer: BaseLayer) -> str:
-    return writer.op("PRelu", writer.x, _by_channel(writer, writer.params[0]))
+    return writer.op("PRelu", writer.x, writer.by_channel(writer.params[0]))
 
 
 @converts("ELU")
@@ -55,6 +48,22 @@ def elu(writer: LayerWriter, layer: BaseLayer) -> str:
 @converts("Swish")
 def swish(writer: LayerWriter, layer: BaseLayer) -> str:
     return writer.op("Mul", writer.x, writer.op("Sigmoid", writer.affine(writer.x, layer.message.swish_param.beta)))
+
+
+@converts("Mish")
+def mish(writer: LayerWriter, layer: BaseLayer) -> str:
+    return writer.op("Mul", writer.x, writer.op("Tanh", writer.op("Softplus", writer.x)))
+
+
+@converts("SeLu")
+def selu(writer: LayerWriter, layer: SeLu) -> str:
+    return writer.op("Selu", writer.x, alpha=layer.alpha, gamma=layer.gain)
+
+
+@converts("SeLuDropout")
+def selu_dropout(writer: LayerWriter, layer: BaseLayer) -> str:
+    require(layer.phase != TRAIN, "it drops values at random; remove phase: TRAIN")
+    return writer.x
 
 
 @converts("Clip")
@@ -122,45 +131,3 @@ def broadcast(writer: LayerWriter, layer: Scale | Bias) -> str:
 def axpy(writer: LayerWriter, layer: BaseLayer) -> str:
     a, x, y = writer.inputs
     return writer.op("Add", writer.op("Mul", x, writer.reshape(a, 0, 0, *[1] * (len(writer.tops[0]) - 2))), y)
-
-
-def _centred(writer: LayerWriter, x: str, axes: Sequence[int]) -> tuple[str, str]:
-    """A value less its mean over these axes, and its variance."""
-
-    centred = writer.op("Sub", x, writer.op("ReduceMean", x, axes=axes))
-    return centred, writer.op("ReduceMean", writer.op("Mul", centred, centred), axes=axes)
-
-
-@converts("BatchNorm")
-def batch_norm(writer: LayerWriter, layer: BatchNorm) -> str:
-    if not layer.uses_stored:
-        centred, variance = _centred(writer, writer.x, [0, *range(2, len(writer.bottoms[0]))])
-        return writer.op("Div", centred, writer.op("Sqrt", writer.affine(variance, 1, layer.eps)))
-    means, variances, (weight,) = writer.params
-    share = 1 / weight if weight else 0
-    identity = np.ones_like(means), np.zeros_like(means)
-    return writer.op("BatchNormalization", writer.x, *identity, means * share, variances * share, epsilon=layer.eps)
-
-
-@converts("MVN")
-def mvn(writer: LayerWriter, layer: MVN) -> str:
-    centred, variance = _centred(writer, writer.as_top(writer.x, writer.bottoms[0]), list(layer.axes))
-    return (
-        writer.op("Div", centred, writer.affine(writer.op("Sqrt", variance), 1, layer.eps)) if layer.scales else centred
-    )
-
-
-@converts("LRN")
-def lrn(writer: LayerWriter, layer: LRN) -> str:
-    if layer.across_channels:
-        return writer.op("LRN", writer.x, size=layer.size, alpha=layer.alpha, beta=layer.beta, bias=layer.k)
-    squares, pads = writer.op("Mul", writer.x, writer.x), [layer.size // 2] * 4
-    mean = writer.op("AveragePool", squares, kernel_shape=[layer.size] * 2, pads=pads, count_include_pad=1)
-    return writer.op("Mul", writer.x, writer.op("Pow", writer.affine(mean, layer.alpha, layer.k), -layer.beta))
-
-
-@converts("Normalize")
-def normalize(writer: LayerWriter, layer: Normalize) -> str:
-    squares = writer.op("ReduceSumSquare", writer.x, axes=list(layer.axes(writer.bottoms[0])))
-    unit = writer.op("Div", writer.x, writer.op("Sqrt", writer.affine(squares, 1, layer.settings.eps)))
-    return writer.op("Mul", unit, _by_channel(writer, writer.params[0]))

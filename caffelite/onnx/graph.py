@@ -166,6 +166,19 @@ class LayerWriter:
         last = max((axis for axis, size in enumerate(dims) if is_open(size)), default=None)
         return self.reshape(x, *(-1 if axis == last else size for axis, size in enumerate(dims)))
 
+    def padded(self, x: str) -> str:
+        """A value with the first bottom's number of axes, given the axes of 1 that the first top has beyond those."""
+        more = range(len(self.bottoms[0]), len(self.tops[0]))
+        return self.op("Unsqueeze", x, more) if more else x
+
+    def by_channel(self, values: Array) -> Array:
+        return values.reshape(-1, *[1] * (len(self.bottoms[0]) - 2))
+
+    def cells(self, height: int, width: int) -> str:
+        """[height, width, 1, 2]: each cell's x and y."""
+        x, y = self.positions(width, 1, 1), self.positions(height, 1, 1, 1)
+        return self.op("Add", self.op("Mul", x, [1.0, 0.0]), self.op("Mul", y, [0.0, 1.0]))
+
     def real(self, size: float) -> str:
         return self.op("Cast", [size], to=FLOAT) if is_open(size) else self.constant([float(size)])
 

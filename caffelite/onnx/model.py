@@ -12,7 +12,18 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.ir.sizes import is_open, key
 from caffelite.layers.planned import PlannedLayer
 from caffelite.net import Net
-from caffelite.onnx import detection, elementwise, pooling, recurrent, shaping, spatial  # noqa: F401  (they register)
+from caffelite.onnx import (  # noqa: F401  (they register the converters)
+    detection,
+    elementwise,
+    normalization,
+    pooling,
+    recurrent,
+    regions,
+    resizing,
+    shaping,
+    spatial,
+    yolo,
+)
 from caffelite.onnx.graph import CONVERTERS, FLOAT, IR_VERSION, OPSET, Graph, LayerWriter
 from caffelite.onnx.sizes import Axis, OpenSizes
 from caffelite.support.log import log

@@ -12,8 +12,8 @@ import numpy as np
 from caffelite.errors import require
 from caffelite.ir import Window
 from caffelite.ir.sizes import always_equal, is_open, present
-from caffelite.layers.base import BaseLayer
 from caffelite.layers.pooling import SPP, Pooling
+from caffelite.layers.volumes import NdPooling
 from caffelite.onnx.graph import FLOAT, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import PoolingParameter
 
@@ -21,19 +21,21 @@ LOWEST = np.finfo(np.float32).min
 ZERO = -0.0  # A plain 0.0 would let ONNX Runtime 1.23 fold a Pad into the pooling after it.
 
 
-def _far_padding(writer: LayerWriter, layer: Pooling, window: Window) -> list[int]:
+def _far_padding(writer: LayerWriter, layer: Pooling | NdPooling, window: Window) -> list[int]:
     """The padding at the far edges with which rounding down gives Caffe's size. Runtimes differ on `ceil_mode`."""
-    far, reach = [], window._replace(pad=(0, 0)).input_size(writer.tops[0][2:])
+    far, reach = [], window._replace(pad=(0,) * len(window.pad)).input_size(writer.tops[0][2:])
     for length, end, kernel, stride, pad in zip(writer.bottoms[0][2:], reach, *window[:3]):
-        enough = pad + layer.rounds_up * (stride - 1)  # for any length, unless a padded layer's last window is dropped
+        rounds_up, is_padded = (layer.rounds_up, any(window.pad)) if isinstance(layer, Pooling) else (True, pad > 0)
+        enough = pad + rounds_up * (stride - 1)  # for any length
         if len(writer.tops) == 2:
             require(end - length - pad < kernel, "a window lies outside the bottom, so the mask has no index for it")
-        enough = min(enough, kernel - 1) if any(window.pad) or len(writer.tops) == 2 else enough
+        if is_padded or len(writer.tops) == 2:  # then no window starts beyond the image
+            enough = min(enough, kernel - 1)
         far.append(enough if is_open(length) else max(0, end - length - pad))
     return far
 
 
-def _slide(writer: LayerWriter, layer: Pooling, x: str, average: bool, outputs: int = 1) -> list[str]:
+def _slide(writer: LayerWriter, layer: Pooling | NdPooling, x: str, average: bool, outputs: int = 1) -> list[str]:
     window = layer.window(writer.bottoms[0])
     far = _far_padding(writer, layer, window)
     settings: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.stride, "pads": [*window.pad, *far]}
@@ -42,11 +44,11 @@ def _slide(writer: LayerWriter, layer: Pooling, x: str, average: bool, outputs: 
         del settings["pads"]
     if not average:
         return writer.ops("MaxPool", outputs, x, **settings)
-    if "pads" in settings and not any(window.pad):
+    if isinstance(layer, Pooling) and "pads" in settings and not any(window.pad):
         return [writer.op("AveragePool", x, **settings)]
     y = writer.op("AveragePool", x, count_include_pad=1, **settings)
     for axis, (kernel, stride, pad) in enumerate(zip(*window[:3])):
-        if far[axis] > pad:  # Caffe's divisor counts the padding, but not what hangs over beyond it
+        if far[axis] > pad and isinstance(layer, Pooling):  # its divisor counts the padding, but nothing beyond
             starts = writer.affine(writer.positions(writer.tops[0][2 + axis], *[1] * (1 - axis)), stride)
             room = writer.op("Sub", writer.real(writer.bottoms[0][2 + axis] + 2 * pad), starts)
             y = writer.op("Mul", y, writer.op("Div", float(kernel), writer.op("Clip", room, 1.0, float(kernel))))
@@ -86,6 +88,13 @@ def pooling(writer: LayerWriter, layer: Pooling) -> str | list[str]:
     return _with_mask(writer, layer) if len(writer.tops) == 2 else _pooled(writer, layer, pool)
 
 
+@converts("NdPooling")
+def nd_pooling(writer: LayerWriter, layer: NdPooling) -> str:
+    if layer.settings.global_pooling:
+        return writer.op("GlobalAveragePool" if layer.averages else "GlobalMaxPool", writer.x)
+    return _slide(writer, layer, writer.x, layer.averages)[0]
+
+
 def _binned(writer: LayerWriter, window: Window, bins: int, x: str, average: bool) -> str:
     """A pooling operator's kernel is constant. These windows tile the padded image, so each becomes an axis."""
     _, channels, *size = writer.bottoms[0]
@@ -108,8 +117,7 @@ def spp(writer: LayerWriter, layer: SPP) -> str:
     return writer.as_top(writer.op("Concat", *levels, axis=1))
 
 
-@converts("Upsample")
-def unpool(writer: LayerWriter, layer: BaseLayer) -> str:
+def unpool(writer: LayerWriter) -> str:
     plane, pooled = math.prod(writer.tops[0][2:]), writer.graph.planes.get(writer.inputs[1], 0)
     if present(plane) >= present(pooled):  # then it must be so at every size, or the mask could point outside
         require(plane >= pooled, "the top is smaller than what was pooled")

@@ -1,4 +1,4 @@
-"""Converters of the recurrent layers. ONNX's own cannot restart a sequence where `cont` says, so these use Scan."""
+"""Converters of the layers for sequences. ONNX's recurrent ones cannot restart where `cont` says, so these use Scan."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import onnx
 
-from caffelite.layers.recurrent import LSTM, RNN, LSTMUnit
+from caffelite.errors import require
+from caffelite.layers.base import BaseLayer
+from caffelite.layers.recurrent import LSTM, RNN, Lstm, LSTMUnit
 from caffelite.onnx.graph import FLOAT, LayerWriter, converts
 
 
@@ -51,4 +53,40 @@ def recurrent(writer: LayerWriter, layer: LSTM | RNN) -> list[str]:
     *state, y = writer.ops("Scan", len(state) + 1, *inputs, body=_one_step(writer, layer), num_scan_inputs=2)
     if isinstance(layer, RNN):
         y = op("Tanh", op("Add", op("MatMul", y, writer.params[-2].T), writer.params[-1]))
-    return [y, *(op("Unsqueeze", part, [0]) for part in state[: layer.exposed])]
+    return [y, *(op("Unsqueeze", part, [0]) for part in state[: len(writer.tops) - 1])]
+
+
+def _continuation(writer: LayerWriter, steps: int, streams: int) -> str:
+    return writer.op("Expand", writer.op("Min", writer.positions(steps, 1), 1.0), [steps, streams])
+
+
+@converts("ContinuationIndicator")
+def continuation_indicator(writer: LayerWriter, layer: BaseLayer) -> str:
+    return _continuation(writer, *writer.tops[0])
+
+
+@converts("Lstm")
+def ctpn_lstm(writer: LayerWriter, layer: Lstm) -> list[str]:
+    (weights, fed_back, bias), size = writer.params, writer.bottoms[0][:2]
+    if len(writer.inputs) == 1:
+        cont = _continuation(writer, *size)
+    else:
+        cont = writer.op("Abs", writer.op("Sign", writer.reshape(writer.inputs[1], *size)))
+    return recurrent(replace(writer, inputs=[writer.x, cont], params=[weights, bias, fed_back]), layer)
+
+
+@converts("CTCGreedyDecoder")
+def ctc_greedy_decoder(writer: LayerWriter, layer: BaseLayer) -> str:
+    require(len(writer.inputs) == 1, "with labels it gives an accuracy; remove the second bottom")
+    writer.jumps()
+    op, settings, (steps, _, classes, *_) = writer.op, layer.message.ctc_decoder_param, writer.bottoms[0]
+    best = op("ArgMax", writer.reshape(writer.x, 0, 0, 0), axis=2, keepdims=0)
+    best = op("Transpose", op("Cast", best, to=FLOAT), perm=[1, 0])  # [samples, steps]
+    is_dropped = op("Equal", best, writer.real(settings.blank_index if settings.blank_index >= 0 else classes - 1))
+    if settings.ctc_merge_repeated:
+        before = op("Slice", op("Pad", best, [0, 1, 0, 0], -1.0), [0], [-1], [1])
+        is_dropped = op("Or", is_dropped, op("Equal", best, before))
+    _, order = writer.ops(
+        "TopK", 2, op("Where", is_dropped, writer.real(steps), writer.positions(steps)), [steps], largest=0
+    )
+    return op("Unsqueeze", op("GatherElements", op("Where", is_dropped, -1.0, best), order, axis=1), [2, 3])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import partial, reduce
 
 from caffelite.layers.base import BaseLayer, canonical_axis
 from caffelite.layers.branching import Concat
 from caffelite.layers.cropping import Crop, CropCenter, Slice
 from caffelite.layers.ranking import ArgMax
-from caffelite.layers.reshaping import Permute, ShuffleChannel, Tile
+from caffelite.layers.reshaping import Permute, Reorg, Reverse, ShuffleChannel, Tile
 from caffelite.onnx.graph import FLOAT, TO_THE_END, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import ReductionParameter
 
@@ -70,9 +71,27 @@ def tile(writer: LayerWriter, layer: Tile) -> str:
     return writer.op("Tile", writer.x, repeats)
 
 
-@converts("Permute")
+@converts("Permute", "Transpose")
 def permute(writer: LayerWriter, layer: Permute) -> str:
     return writer.op("Transpose", writer.x, perm=layer.order(writer.bottoms[0]))
+
+
+def _backwards(writer: LayerWriter, x: str, axis: int) -> str:
+    return writer.op("Slice", x, [-1], [-TO_THE_END], [axis], [-1])
+
+
+@converts("Reverse", "Flip")
+def reverse(writer: LayerWriter, layer: Reverse) -> str:
+    return reduce(partial(_backwards, writer), layer.axes(writer.bottoms[0]), writer.x)
+
+
+@converts("Reorg")
+def reorg(writer: LayerWriter, layer: Reorg) -> str:
+    if layer.spreads:
+        return writer.op("DepthToSpace", writer.x, blocksize=layer.stride)
+    (_, channels, height, width), stride = writer.bottoms[0], layer.stride
+    spread = writer.reshape(writer.x, 0, channels // stride**2, height * stride, width * stride)
+    return writer.as_top(writer.op("SpaceToDepth", spread, blocksize=stride), writer.bottoms[0][:1])
 
 
 @converts("ShuffleChannel")
@@ -100,7 +119,7 @@ def argmax(writer: LayerWriter, layer: ArgMax) -> str:
     x, axis = (
         (writer.op("Flatten", writer.x), 1) if layer.axis is None else (writer.x, layer.axis % len(writer.bottoms[0]))
     )
-    backwards = writer.op("Slice", x, [-1], [-TO_THE_END], [axis], [-1])  # of equal values, Caffe takes the last
+    backwards = _backwards(writer, x, axis)  # of equal values, Caffe takes the last
     values, places = writer.ops("TopK", 2, backwards, [layer.top_k], axis=axis)
     last = [(math.prod(writer.bottoms[0][1:]) if layer.axis is None else writer.bottoms[0][axis]) - 1]
     positions = writer.op("Cast", writer.op("Sub", last, places), to=FLOAT)

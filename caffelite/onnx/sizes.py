@@ -58,22 +58,23 @@ class OpenSizes(Tape):
 
     def guard(self, compare: Any, a: Any, b: Any) -> bool:
         holds = bool(compare(present(a), present(b)))
+        counts = set(map(self.slot, self.counts))
         # The limit on a blob's values is none of the file's, and no check of an input can know a count.
-        if present(b) < MAX_COUNT and not set(map(self.slot, self.counts)) & {slot for slot, _ in self._parts(a - b)}:
+        if present(b) < MAX_COUNT and all(counts.isdisjoint(slots) for slots, _ in self._terms(a - b)):
             own = Condition(compare if holds else OPPOSITES[compare], a - b, self.place)
             self._conditions.setdefault((own.compare, key(own.gap)), own)
         return holds
 
-    def _parts(self, size: int) -> Iterator[tuple[int | None, int]]:
-        """Every slot that a size is made of, or None for a constant, each with its factor."""
+    def _terms(self, size: int) -> Iterator[tuple[tuple[int, ...], int]]:
+        """A size's terms, and those of the sizes that it is computed from."""
         for slots, factor in size.terms if isinstance(size, Size) else [((), size)]:
-            for slot in slots or [None]:
-                yield slot, factor
-                for argument in self.origins[slot][1] if slot in self.origins else ():
-                    yield from self._parts(argument)
+            yield slots, factor
+            for slot in self.origins.keys() & slots:
+                for argument in self.origins[slot][1]:
+                    yield from self._terms(argument)
 
     def is_never_negative(self, size: int) -> bool:
-        return all(factor >= 0 for _, factor in self._parts(size))
+        return all(factor >= 0 for _, factor in self._terms(size))
 
     def evaluator(self, lengths: Lengths) -> Callable[[int], Any]:
         """Gives a size's value where the axes have these lengths, which may be arrays."""

@@ -1,4 +1,4 @@
-"""Converters of the layers with weights, and of those that resize."""
+"""Converters of the layers with weights."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from caffelite.blob import Array
 from caffelite.ir import Window
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.convolution import Convolution, Im2col
-from caffelite.layers.detection.regions import ROIPooling
 from caffelite.layers.inner_product import InnerProduct
-from caffelite.layers.resampling import Interp
-from caffelite.onnx.graph import TO_THE_END, LayerWriter, converts
+from caffelite.onnx.graph import LayerWriter, converts
 
 
 def _slide(writer: LayerWriter, layer: Convolution | Im2col, x: str, groups: int, weights: Array, *bias: Array) -> str:
@@ -33,7 +31,7 @@ def _slide(writer: LayerWriter, layer: Convolution | Im2col, x: str, groups: int
     return y if is_plain else writer.as_top(y)
 
 
-@converts("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution")
+@converts("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution", "NdConvolution")
 def convolution(writer: LayerWriter, layer: Convolution) -> list[str]:
     return [_slide(writer, layer, x, layer.groups, *writer.params) for x in writer.inputs]
 
@@ -46,8 +44,10 @@ def im2col(writer: LayerWriter, layer: Im2col) -> str:
 
 @converts("InnerProduct")
 def inner_product(writer: LayerWriter, layer: InnerProduct) -> str:
-    axis = len(writer.tops[0]) - 1
-    y = writer.op("Gemm", writer.op("Flatten", writer.x, axis=axis), *writer.params, transB=int(not layer.transposed))
+    axis, (weights, *bias) = len(writer.tops[0]) - 1, writer.params
+    if layer.settings.normalize:
+        weights = weights / np.sqrt(np.square(weights).sum(1, keepdims=True) + 1e-6)
+    y = writer.op("Gemm", writer.op("Flatten", writer.x, axis=axis), weights, *bias, transB=int(not layer.transposed))
     return y if axis == 1 else writer.as_top(y)
 
 
@@ -55,20 +55,3 @@ def inner_product(writer: LayerWriter, layer: InnerProduct) -> str:
 def embed(writer: LayerWriter, layer: BaseLayer) -> str:
     y = writer.op("Gather", writer.params[0], writer.indices(0))
     return writer.op("Add", y, writer.params[1]) if len(writer.params) == 2 else y
-
-
-@converts("Interp")
-def interp(writer: LayerWriter, layer: Interp) -> str:
-    x, start, end = writer.x, -layer.settings.pad_beg, layer.settings.pad_end
-    if start or end:
-        x = writer.op("Slice", x, [start] * 2, [end or TO_THE_END] * 2, [2, 3])
-    sizes = writer.tops[0]
-    return writer.op("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners")
-
-
-@converts("ROIPooling")
-def roi_pooling(writer: LayerWriter, layer: ROIPooling) -> str:
-    writer.graph.indices.add(writer.inputs[1])
-    writer.jumps()
-    regions = writer.reshape(writer.inputs[1], -1, 5)
-    return writer.op("MaxRoiPool", writer.x, regions, pooled_shape=layer.size, spatial_scale=layer.scale)

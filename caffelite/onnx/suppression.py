@@ -53,9 +53,13 @@ def suppressed(
     apart = op("Add", writer.affine(writer.positions(count, 1), -2), np.array([0.0, 0, 1, 1]) - 1e6)
     has_area = op("Greater", op("ReduceMin", op("Sub", high, low), axes=[2]), 0.0)
     upright = writer.reshape(op("Where", has_area, op("Concat", low, high, axis=-1), apart), 0, 0, 4)
-    raised = op("Add", writer.reshape(scores, -1, 1, count), writer.affine(_is_first(writer, count), 1e30))
-    limits = [wanted or count], [min(max(overlap, 0.0), 1.0)], [threshold]
-    chosen = op("NonMaxSuppression", upright, raised, *limits)  # rows of: group, 0, candidate
+    # Ranks stand in for the scores, since runtimes differ on ties, and OpenCV takes no threshold below 0.
+    passes = op("Cast", op("Greater", writer.reshape(scores, -1, 1, count), threshold), to=FLOAT)
+    ranks = op(
+        "Mul", op("Add", passes, _is_first(writer, count)), op("Sub", writer.real(count), writer.positions(count))
+    )
+    limits = [wanted or count], [min(overlap, 1.0)], [0.5]
+    chosen = op("NonMaxSuppression", upright, ranks, *limits)  # rows of: group, 0, candidate
     places = op("Add", op("Mul", op("Gather", chosen, 0, axis=1), count), op("Gather", chosen, 2, axis=1))
     return op("ScatterElements", op("Expand", -math.inf, op("Shape", flat)), places, op("Gather", flat, places))
 

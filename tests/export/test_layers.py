@@ -10,7 +10,12 @@ import caffelite
 from caffelite.formats.prototxt import parse_net
 from caffelite.onnx.model import CONVERTERS
 
-IMAGE = (4, 7, 6)
+IMAGE, VOLUME = (4, 7, 6), (2, 5, 7, 6)
+PROPOSAL = (
+    "proposal_param { ratio: [0.5, 1] scale: [1, 3] pre_nms_topn: 100 post_nms_topn: 8 min_size: 9 nms_thresh: 0.4 }"
+)
+YOLO = "num_classes: 3 num_box: 2 confidence_threshold: 0.3 biases: [1, 2, 3, 2.5, 4, 5]"
+MASKS = "mask: [1, 2, 0, 1] anchors_scale: [2, 1]"
 GROWTH, FIXED = [(0, 0), (1, 3), (5, 2), (6, 7)], [(0, 0), (0, 0)]
 STEPS = {"x": (3, 5), "cont": (3,)}
 WITH_MASK = 'layer { name: "p" type: "Pooling" bottom: "x" top: "p" top: "m" pooling_param { %s } }'
@@ -27,6 +32,71 @@ CASES = [
     *map(case, ["BatchNorm", "Normalize", "Bias", "ArgMax", "Reduction"]),
     case("ReLU", "relu_param { negative_slope: 0.1 }"),
     case("ReLU6", "relu6_param { negative_slope: 0.1 }"),
+    *map(case, ["Mish", "HardSwish", "SeLu", "SeLuDropout", "BN", "Reverse", "Flip"]),
+    case("BatchNorm", "batch_norm_param { scale_bias: true }"),
+    case("BatchNorm", "batch_norm_param { use_weight_bias: true bias_term: false }"),
+    case("BatchNorm", "batch_norm_param { use_weight_bias: true use_global_stats: false }"),
+    case("BN", "bn_param { bn_mode: INFERENCE }", x=(5,)),
+    case("BN", "bn_param { bn_mode: LEARN }", "y mean variance"),
+    case("Normalize", "normalize_param { }", x=(5,)),
+    case("Normalize", 'normalize_param { normalize_type: "L1" }', "y norms"),
+    case("DenseBlock", "denseblock_param { numTransition: 2 growthRate: 3 }"),
+    case("DenseBlock", "denseblock_param { numTransition: 2 growthRate: 2 use_BC: true }"),
+    case("Transpose", "transpose_param { dim: [3, 0, 2, 1] }"),
+    case("Flip", "flip_param { flip_height: true }"),
+    case("Reorg", "reorg_param { stride: 2 }", x=(8, 4, 6), growth=[(0, 0), (2, 4)]),
+    case("Reorg", "reorg_param { stride: 2 reverse: true }", x=(8, 3, 5)),
+    case("Upsample", "upsample_param { scale: 3 }"),
+    case("Upsample", "upsample_param { scale_h: 2 scale_w: 7 }"),
+    *(
+        case("Resample", f"resample_param {{ type: {kind} {size} }}")
+        for kind in ("NEAREST", "LINEAR", "CUBIC")
+        for size in ("factor: 2", "factor: 0.5", "height: 8 width: 8", "height: 4 width: 8 antialias: false")
+    ),
+    case("Resample", x=IMAGE, b=(1, 9, 4)),
+    case(
+        "NdConvolution",
+        "convolution_param { num_output: 2 kernel_shape { dim: [2, 3, 1] } pad_shape { dim: [1, 1, 0] } }",
+        x=VOLUME,
+    ),
+    *(
+        case("NdPooling", f"pooling_param {{ pool: {method} {window} }}", x=VOLUME)
+        for method in ("MAX", "AVE")
+        for window in (
+            "kernel_shape { dim: [2, 3, 2] } stride_shape { dim: [2, 2, 2] } pad_shape { dim: [0, 1, 1] }",
+            "kernel_shape { dim: [1, 2, 2] } stride_shape { dim: [1, 3, 2] } pad_shape { dim: [0, 0, 1] }",
+            "global_pooling: true",
+        )
+    ),
+    case(
+        "PSROIPooling",
+        "psroi_pooling_param { output_dim: 2 group_size: 3 spatial_scale: 0.5 }",
+        x=(18, 7, 6),
+        regions=(5,),
+    ),
+    case(
+        "Proposal",
+        f'fork: "opencv" {PROPOSAL.replace("topn: 8", "topn: 70")}',
+        "y z",
+        chances=(8, 4, 5),
+        offsets=(16, 4, 5),
+        info=(2,),
+    ),
+    case("Resample", 'fork: "opencv" resample_param { type: NEAREST factor: 2 }'),
+    case("Resample", 'fork: "opencv" resample_param { height: 4 width: 9 }'),
+    case("Eltwise", 'fork: "opencv" eltwise_param { operation: PROD }', x=IMAGE, a=(4, 1, 1)),
+    case("Proposal", PROPOSAL, "y z", chances=(8, 4, 5), offsets=(16, 4, 5), info=(3,)),
+    case("Proposal", PROPOSAL, chances=(8, 4, 5), offsets=(16, 4, 5), info=(4,)),
+    case("YoloDetectionOutput", f"yolo_detection_output_param {{ {YOLO} }}", offsets=(16, 4, 5)),
+    case(
+        "Yolov3DetectionOutput", f"yolov3_detection_output_param {{ {YOLO} {MASKS} }}", offsets=(16, 2, 3), b=(16, 4, 5)
+    ),
+    case(
+        "Yolov3DetectionOutput",
+        f"yolov3_detection_output_param {{ {YOLO.replace('0.3', '1')} {MASKS} }}",
+        x=(16, 2, 3),
+        b=(16, 4, 5),
+    ),
     case("PReLU", "prelu_param { channel_shared: true }", x=(5,)),
     case("ELU", "elu_param { alpha: 0.5 }"),
     case("Swish", "swish_param { beta: 2 }"),
@@ -131,6 +201,16 @@ CASES = [
         for fork in ("textboxes", "faceboxes", "opencv")
     ),
     case("LSTM", "recurrent_param { num_output: 4 }", **STEPS),
+    case("Lstm", "lstm_param { num_output: 4 }", x=(3, 5)),
+    case("Lstm", "lstm_param { num_output: 4 }", **STEPS),
+    case(
+        "ContinuationIndicator",
+        "continuation_indicator_param { time_step: 3 batch_size: 2 }",
+        bottoms=" ",
+        before=layer("ReLU", "x", "z"),
+    ),
+    case("CTCGreedyDecoder", x=(6, 3)),
+    case("CTCGreedyDecoder", "ctc_decoder_param { blank_index: -1 ctc_merge_repeated: false }", x=(6, 3)),
     case("RNN", "recurrent_param { num_output: 4 }", **STEPS),
 ]
 
@@ -144,8 +224,8 @@ def agree(text, shapes, feeds, folder, runtime, fixed=False):
     random, message = np.random.default_rng(0), parse_net(declaration(shapes) + text, "net")
     source = caffelite.Net(message, caffelite.TEST)
     for own in source.layers:
-        for blob in own.blobs:
-            blob.data[...] = random.uniform(-0.5 if own.learns else 0.5, 1, blob.shape)
+        for slot, blob in enumerate(own.blobs):
+            blob.data[...] = random.uniform(0.5 if slot in getattr(own, "statistic_slots", ()) else -0.5, 1, blob.shape)
     source.save(folder / "weights")
     path, weights = folder / "net.onnx", folder / "weights" if source.params else None
     assert caffelite.export_onnx(message, weights, path, inputs=shapes if fixed else None, force=True) <= 1e-4
@@ -165,7 +245,10 @@ def random_feed(shapes, batch):
     makers = {
         "index": lambda shape: random.integers(0, batch, shape),
         "cont": lambda shape: random.integers(0, 2, shape),
-        "regions": lambda shape: np.sort(random.uniform(0, 12, shape)) * [0, 1, 1, 1, 1],
+        "regions": lambda shape: np.c_[random.integers(0, batch, batch), np.sort(random.uniform(-1, 12, (batch, 4)))],
+        "info": lambda shape: random.uniform(1, 1.5, shape) * [60, 70, 1, 0.5][: shape[1]],
+        "chances": random.random,
+        "offsets": lambda shape: random.normal(0, 0.7, shape),
     }
     return {
         name: makers.get(name, lambda shape: random.normal(0, 2, shape))((batch, *shape)).astype(np.float32)
@@ -175,7 +258,7 @@ def random_feed(shapes, batch):
 
 def grown(shapes, growth):
     return {
-        name: (shape[0], *np.add(shape[1:], growth)) if len(shape) == 3 and shape[1:] != (1, 1) else shape
+        name: (*shape[:-2], *np.add(shape[-2:], growth)) if len(shape) > 2 and shape[1:] != (1, 1) else shape
         for name, shape in shapes.items()
     }
 
@@ -239,4 +322,4 @@ def test_detections(settings, sets, more, runtime, tmp_path):
     nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 9, 4, 5), np.float32)}
     feeds = [nothing, random_feed(grown(shapes, (-3, -4)), 1), random_feed(grown(shapes, (1, 3)), 4)]
     ours = agree(text, {name: (1, *shape) for name, shape in shapes.items()}, feeds, tmp_path, runtime)
-    assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 16
+    assert set(ours["y"][0, 0, :, 0]) == {0, 1, 2, 3} and ours["y"].shape[2] >= 10
