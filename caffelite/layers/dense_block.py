@@ -14,7 +14,7 @@ from caffelite.layers.batch_norm import Standardised, stop_learning, unbiased, v
 from caffelite.layers.branching import cut, join
 from caffelite.layers.planned import Gradients, LayerTensors, Stochastic
 from caffelite.layers.traits import Trait
-from caffelite.proto.caffe_pb2 import TRAIN, LayerParameter
+from caffelite.proto.caffe_pb2 import TRAIN, FillerParameter, LayerParameter
 
 EPS = 1e-5
 MAX_TRANSITIONS = 1000
@@ -66,7 +66,7 @@ class DenseBlock(Stochastic):
     def setup(self, bottoms: list[Shape]) -> None:
         self.channels, settings = (*bottoms[0], 0, 0)[1], self.settings
         self.transitions = [self._transition(index) for index in range(self.count)]
-        blobs = {}
+        blobs: dict[int, tuple[Shape, FillerParameter | None, int]] = {}
         for unit in self.units:
             vector = (1, unit.inputs, 1, 1)
             shapes = [(unit.outputs, unit.inputs, *unit.window.kernel), *[vector] * 4]
@@ -138,7 +138,8 @@ class DenseBlock(Stochastic):
         return [x]
 
     def backward(self, plan: Plan, tensors: LayerTensors[Saved], diffs: list[Tensor]) -> Gradients:
-        dx, learned = plan.channels_last(diffs[0]), {}
+        dx = plan.channels_last(diffs[0])
+        learned: dict[int, Tensor] = {}
         for units, mask in reversed(list(zip(self.transitions, self._masks(plan, dx.shape)))):
             passed, dy = cut(dx, 1, [units[0].inputs, self.growth])
             dy = plan.compute(dy * mask if mask else dy)

@@ -177,10 +177,6 @@ class Interp(_Resizing):
             "interp_param needs a zoom_factor, a shrink_factor, or a height and a width above 0",
         )
 
-    def cropped(self, length: int) -> range:
-        """The rows or the columns that are resized."""
-        return range(-self.settings.pad_beg, length + self.settings.pad_end)
-
     def size(self, bottoms: list[Shape]) -> Sequence[int]:
         settings = self.settings
         lengths = [length + settings.pad_beg + settings.pad_end for length in bottoms[0][2:]]
