@@ -9,7 +9,6 @@ from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.ir import Expr, Plan, Tensor, Window, power, sign, sqrt
 from caffelite.layers.base import register
-from caffelite.layers.batch_norm import BatchNorm as BatchNorm
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, LRNParameter

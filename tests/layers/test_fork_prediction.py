@@ -61,15 +61,39 @@ def test_a_solver_leaves_statistics_alone(kind, settings, learned, tmp_path):
     assert [slot for slot, blob in enumerate(solver.net.params["l"]) if (blob.data != 2).any()] == learned
 
 
+def dense_unit(x, filters, scale=1, bias=0):
+    pad = filters.shape[2] // 2
+    active = np.pad(np.maximum(standardised(x) * scale + bias, 0), [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    windows = np.lib.stride_tricks.sliding_window_view(active, filters.shape[2:], (2, 3))
+    return np.einsum("nchwij,ocij->nohw", windows, filters[..., ::-1, ::-1])
+
+
+def test_a_dense_blocks_bottleneck_has_the_gradients_of_a_float64_one():
+    """Steps that float32 could resolve would cross the kinks of its two ReLUs."""
+    net = build(layer("DenseBlock", settings="denseblock_param { numTransition: 1 growthRate: 2 use_BC: true }"), x=X)
+    for seed, blob in enumerate(net.params["l"]):
+        blob.data[...] = noise(blob.shape, seed)
+    blobs, dy = [*net.params["l"], net.blobs["x"]], noise(net.forward()["y"].shape)
+    values = [blob.data.astype(float) for blob in blobs]
+    net.backward(y=dy)
+
+    def objective(slot, change):
+        *own, x = (each + change if index == slot else each for index, each in enumerate(values))
+        return np.sum(dy * np.concatenate([x, dense_unit(dense_unit(x, own[5], *own[1:3]), own[0], *own[6:8])], 1))
+
+    for slot in (0, 1, 2, 5, 6, 7, 11):
+        direction = noise(values[slot].shape, 20).astype(float)
+        slope = (objective(slot, 1e-7 * direction) - objective(slot, -1e-7 * direction)) / 2e-7
+        assert np.sum(blobs[slot].diff * direction) == pytest.approx(slope, rel=1e-3)
+
+
 def test_a_dense_block_trains_as_its_parts_would_and_then_predicts_alike():
     settings = """denseblock_param { numTransition: 1 growthRate: 2 moving_average_fraction: 1
         Filter_Filler { type: "msra" } BN_Scaler_Filler { value: 1 } }"""
     x = noise((8, 3, 30, 30)) * 3 + 1
     training, testing = (build(layer("DenseBlock", settings=settings), phase, x=x) for phase in (0, 1))
-    y, mirrored = training.forward()["y"], training.params["l"][0].data[..., ::-1, ::-1]
-    active = np.pad(np.maximum(standardised(x.astype(float)), 0), [(0, 0), (0, 0), (1, 1), (1, 1)])
-    windows = np.lib.stride_tricks.sliding_window_view(active, (3, 3), (2, 3))
-    assert_close(y, np.concatenate([x, np.einsum("nchwij,ocij->nohw", windows, mirrored)], 1))
+    y = training.forward()["y"]
+    assert_close(y, np.concatenate([x, dense_unit(x.astype(float), training.params["l"][0].data)], 1))
     testing.share_with(training)
     np.testing.assert_allclose(testing.forward()["y"], y, atol=1e-3)  # the stored variance is the unbiased one
 
