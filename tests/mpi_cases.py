@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import fork_runs
 import numpy as np
 from google.protobuf import text_format
 from solver_cases import FILLER, LOSS, dense, weights_of
@@ -73,6 +74,7 @@ def write_data():
     with h5py.File("samples.h5", "w") as file:
         file["data"], file["label"] = samples()
     Path("hdf5.txt").write_text("samples.h5\n")
+    fork_runs.write_data()
 
 
 def solver_text(settings="", source="Data", middle=TANH, extra="", transpose=False, ranks=None):
@@ -167,6 +169,7 @@ def run_all():
     gradients.BUCKET_FLOATS = 100  # so that these small nets fill several
     results = {name: run_case(name) for name in CASES}
     results["noisy"] = [noisy_runs(source) for source in ("Data", "Python")]
+    results["forks"] = {name: fork_runs.whole_and_resumed(name) for name in fork_runs.NETS}
     solver = build("momentum: 0.9 snapshot: 3 max_iter: 6")
     results["factored"] = [each.users[0].message.name for each in solver._updater.path(True).factored.values()]
     solver.solve()

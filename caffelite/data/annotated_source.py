@@ -62,7 +62,7 @@ class AnnotatedSource(DatumSource):
         self._background = transform.mean_values.ravel()
         if transform.mean_image is not None:
             self._background = transform.mean_image.mean((1, 2))
-        super().__init__(layer.data_param.source, transform)
+        super().__init__(layer.data_param.source, transform, layer.data_param.shuffle)
         first = parse_annotated(self._database.first()[1])
         self._has_boxes = first.HasField("type") or layer.annotated_data_param.HasField("anno_type")
         self.first_boxes = max(1, _objects(first).shape[1]) if self._has_boxes else 0

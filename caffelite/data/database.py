@@ -57,6 +57,14 @@ class Database(ABC):
         with self._own_errors():
             yield from self._scan(None, values=True)
 
+    def all_keys(self) -> list[bytes]:
+        with self._own_errors():
+            return list(self._scan(None, values=False))
+
+    def look_up(self, keys: list[bytes]) -> list[bytes]:
+        with self._own_errors():
+            return self._values(keys)
+
     def first(self) -> Record:
         for record in self.records():
             return record
@@ -137,7 +145,10 @@ class _Lmdb(Database):
 
     def _values(self, keys: list[bytes]) -> list[bytes]:
         values = self._read(lambda transaction: list(map(transaction.get, keys)))
-        require(None not in values, f"{self.path}: records were deleted while several ranks were sharing them out")
+        require(
+            None not in values,
+            f"{self.path}: records were deleted while they were being shuffled, or shared among ranks",
+        )
         return values
 
 

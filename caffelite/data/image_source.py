@@ -3,48 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
-
-import numpy as np
+from typing import Any
 
 from caffelite.blob import Array, Shape
 from caffelite.data.images import check_size, decode_image, read_file, resize_bilinear
 from caffelite.data.lists import ImageList
+from caffelite.data.order import entries_from
 from caffelite.data.stream import Batch, Cursor
 from caffelite.data.transform import Transform
 from caffelite.data.workers import Workers
 from caffelite.errors import located, require
 from caffelite.proto.caffe_pb2 import ImageDataParameter
 
-_SKIP, _SHUFFLE = range(2)
+
+def size_setting(settings: Any, prefix: str) -> tuple[int, int]:
+    """The fields PREFIX_height and PREFIX_width, which are both 0 if they are not given."""
+    size = getattr(settings, f"{prefix}_height"), getattr(settings, f"{prefix}_width")
+    require(all(size) == any(size), f"give both {prefix}_height and {prefix}_width, or neither")
+    if any(size):
+        check_size(*size)
+    return size
 
 
 class ImageSource:
     def __init__(self, settings: ImageDataParameter, transform: Transform) -> None:
         self._settings, self._transform = settings, transform
-        self._size = (settings.new_height, settings.new_width)
-        require(all(self._size) == any(self._size), "give both new_height and new_width, or neither")
-        if any(self._size):
-            check_size(*self._size)
-        self._list = ImageList(settings.source, settings.root_folder)
+        self._size = size_setting(settings, "new")
+        self._list = ImageList(settings.source, settings.root_folder, sequences=True)
 
     def shapes(self) -> list[Shape]:
         with located(self._list.place(0)):
-            return [self._transform.output_shape(self._load(0).shape), ()]
+            return [self._transform.output_shape(self._load(0).shape), self._list.labels.shape[1:]]
 
     def batches(self, cursor: Cursor) -> Iterator[Batch]:
-        @lru_cache(1)
-        def order(epoch: int) -> Array:
-            return cursor.generator(_SHUFFLE, epoch).permutation(len(self._list))
-
         workers = Workers()
-        skip = cursor.generator(_SKIP).integers(max(1, self._settings.rand_skip))
-        while True:
-            epochs, entries = np.divmod(cursor.numbers() + skip, len(self._list))
-            if self._settings.shuffle:
-                entries = np.array([order(epoch)[entry] for epoch, entry in zip(epochs.tolist(), entries)])
+        for entries in entries_from(cursor, len(self._list), self._settings.shuffle, self._settings.rand_skip):
             draws = self._transform.draws(cursor)
-            images = self._gather(entries.tolist(), draws, workers)
+            images = self._gather(entries, draws, workers)
             cursor = cursor.advanced()
             yield Batch((images, self._list.labels[entries]), cursor, draws)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from caffelite.formats.wire import Piece, encoded_size, is_hdf5, nested, read_sl
 from caffelite.proto.caffe_pb2 import SolverState
 
 
+class Plateau(NamedTuple):
+    """The state of the "plateau" schedule, under the names that the SSD fork stores it by."""
+
+    minimum_loss: float
+    iter_last_event: int  # the iteration of that loss, or of the rate's last drop if that is later
+
+
 @dataclass
 class SolverSnapshot:
     iter: int
@@ -25,6 +33,7 @@ class SolverSnapshot:
     current_step: int
     history: list[Array]  # may be read-only
     resume_state: bytes | None = None  # what exact resumption needs beyond Caffe's fields; Caffe skips it
+    plateau: Plateau | None = None
 
 
 def read_solver_state(path: PathLike) -> SolverSnapshot:
@@ -44,6 +53,9 @@ def write_solver_state(path: PathLike, snapshot: SolverSnapshot, hdf5: bool) -> 
         hdf5_files.write_numbered(file.create_group("history"), snapshot.history)
         if snapshot.resume_state is not None:
             file["resume_state"] = np.frombuffer(snapshot.resume_state, np.uint8)
+        if snapshot.plateau:
+            for name, value, dtype in zip(Plateau._fields, snapshot.plateau, (np.float32, np.int32)):
+                file[name] = np.array([value], dtype)
 
 
 def solver_state_size(snapshot: SolverSnapshot) -> int:
@@ -56,6 +68,8 @@ def _pieces(snapshot: SolverSnapshot) -> list[Piece]:
     pieces: list[Piece] = [SolverState(iter=snapshot.iter).SerializeToString()]
     pieces += nested(SolverState, "learned_net", [os.fsencode(snapshot.learned_net)])
     rest = SolverState(current_step=snapshot.current_step, resume_state=snapshot.resume_state)
+    if snapshot.plateau:
+        rest.minimum_loss, rest.iter_last_event = snapshot.plateau
     pieces.append(rest.SerializeToString())
     for array in snapshot.history:
         pieces += nested(SolverState, "history", blob_pieces(array))
@@ -68,7 +82,12 @@ def _read_binary(path: PathLike) -> SolverSnapshot:
     with located(str(path)):
         history = [stored_blob(blob, blocks).values for blob in state.history]
     resume_state = state.resume_state if state.HasField("resume_state") else None
-    return SolverSnapshot(state.iter, os.fsdecode(state.learned_net), state.current_step, history, resume_state)
+    weights = os.fsdecode(state.learned_net)
+    for field in ("history", "learned_net", "resume_state"):
+        state.ClearField(field)
+    rest = SolverState.FromString(state.SerializeToString())  # the slim message has carried these fields unread
+    plateau = Plateau(rest.minimum_loss, rest.iter_last_event) if rest.HasField("minimum_loss") else None
+    return SolverSnapshot(state.iter, weights, state.current_step, history, resume_state, plateau)
 
 
 def _read_hdf5(path: PathLike) -> SolverSnapshot:
@@ -81,4 +100,6 @@ def _read_hdf5(path: PathLike) -> SolverSnapshot:
             snapshot.learned_net = os.fsdecode(hdf5_files.read_dataset(file["learned_net"], "S").item())
         if "resume_state" in file:
             snapshot.resume_state = hdf5_files.read_dataset(file["resume_state"], "u").tobytes()
+        if "minimum_loss" in file:
+            snapshot.plateau = Plateau(*(hdf5_files.read_dataset(file[name], "fiu").item() for name in Plateau._fields))
         return snapshot

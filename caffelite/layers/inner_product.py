@@ -7,11 +7,24 @@ from collections.abc import Sequence
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Plan, Tensor
+from caffelite.ir import Plan, Tensor, sqrt, where
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
+
+UNIT_TOLERANCE = 1e-5  # on a squared length
+
+
+def normalise_rows(plan: Plan, stored: Tensor, eps: float) -> Tensor:
+    """Rescale a parameter's rows to length 1, and return a copy. The layer must `touch` the blob before each pass.
+
+    Doing so again changes no bit. Otherwise ranks that ran different numbers of test batches would drift apart.
+    """
+    squares = plan.sum(stored * stored, [1])
+    rows = plan.compute(stored * plan.compute(where(abs(squares - 1) < UNIT_TOLERANCE, 1, 1 / sqrt(squares + eps))))
+    plan.assign(stored, rows)
+    return rows
 
 
 @register("InnerProduct")
@@ -23,6 +36,15 @@ class InnerProduct(PlannedLayer):
         self.settings = message.inner_product_param
         self.outputs, self.transposed = self.settings.num_output, self.settings.transpose
         require(self.outputs > 0, "inner_product_param needs a num_output above 0")
+        require(not (self.settings.normalize and self.transposed), "normalize does not go with transpose")
+        self.repeatable = not self.settings.normalize
+
+    @property
+    def needs_before_forward(self) -> bool:
+        return self.settings.normalize
+
+    def before_forward(self) -> None:
+        self.blobs[0].values.touch()
 
     def setup(self, bottoms: list[Shape]) -> None:
         self.inputs = math.prod(bottoms[0][canonical_axis(self.settings.axis, bottoms[0]) :])
@@ -46,6 +68,8 @@ class InnerProduct(PlannedLayer):
     def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         (shape,), (weights, *bias) = tensors.top_shapes, tensors.params
         x = tensors.saved = plan.reshape(tensors.bottoms[0], (math.prod(shape[:-1]), self.inputs))
+        if self.settings.normalize:  # AMSoftmax, whose gradients are the plain ones
+            weights = normalise_rows(plan, weights, 1e-6)
         y = plan.matmul(x, weights if self.transposed else weights.T)
         return [plan.reshape(plan.compute(y + bias[0].along(1, 2)) if bias else y, shape)]
 

@@ -54,7 +54,9 @@ def weight_of(dy: Tensor, divisor: Tensor | float, axes: int) -> Expr:
 class LossRules:
     """`loss_param`: which label does not count, and what the summed loss is divided by."""
 
-    def __init__(self, settings: LossParameter, default: int = LossParameter.VALID) -> None:
+    def __init__(self, settings: LossParameter, default: int = LossParameter.VALID, weighs: bool = False) -> None:
+        require(weighs or not settings.weight_by_label_freqs, "only SoftmaxWithLoss takes weight_by_label_freqs")
+        self.fixed = settings.pre_fixed_normalizer
         self.ignored = settings.ignore_label if settings.HasField("ignore_label") else None
         self.mode = settings.normalization if settings.HasField("normalization") else default
         if settings.HasField("normalize") and not settings.HasField("normalization"):
@@ -67,5 +69,9 @@ class LossRules:
     def divisor(self, plan: Plan, labels: Tensor, batch: int) -> Tensor | float:
         if self.mode == LossParameter.VALID and self.ignored is not None:
             return plan.compute(maximum(plan.total(where(labels.equals(float(self.ignored)), 0, 1)), 1))
-        count = {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}.get(self.mode, labels.size)  # type: ignore[call-overload]
-        return max(1, count) * 1.0  # type: ignore[no-any-return]
+        counts: dict[int, float] = {
+            LossParameter.BATCH_SIZE: batch,
+            LossParameter.NONE: 1,
+            LossParameter.PRE_FIXED: self.fixed,
+        }
+        return max(1, counts.get(self.mode, labels.size)) * 1.0

@@ -16,6 +16,7 @@ from caffelite.layers.labels import class_indices, class_numbers, label_shape
 from caffelite.layers.planned import LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.support.log import log
 
 
 class _Ranking(PlannedLayer):
@@ -29,7 +30,10 @@ class _Ranking(PlannedLayer):
 
 @register("Accuracy")
 class Accuracy(_Ranking):
-    """The share of labels that are among the `top_k` scores. A second top gives it for each class."""
+    """The share of labels that are among the `top_k` scores. A second top gives it for each class.
+
+    In a mask, a label above the classes is a miss: SegNet's nets tell only their loss to ignore their void pixels.
+    """
 
     bottom_count, top_count = (2, 2), (1, 2)
 
@@ -38,6 +42,7 @@ class Accuracy(_Ranking):
         settings = message.accuracy_param
         self.top_k, self.axis = settings.top_k, settings.axis
         self.ignored = settings.ignore_label if settings.HasField("ignore_label") else None
+        self._has_warned = False
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0])
@@ -54,11 +59,16 @@ class Accuracy(_Ranking):
         beaten = plan.sum(where((scores < own) | (scores.equals(own) & (numbers <= labels)), 1, 0), [axis])
 
         def tally(beaten: Array, labels: Array, overall: Array, by_class: Array | None = None) -> None:
-            indices, hits = class_indices(labels, classes, self.ignored), beaten > classes - self.top_k
+            is_mask, hits = axis == 1 and labels.size > len(labels), beaten > classes - self.top_k
             if self.ignored is not None:
                 counted = labels != self.ignored
-                indices, hits = indices[counted], hits[counted]
-            overall[()] = np.count_nonzero(hits) / max(hits.size, 1)
+                labels, hits = labels[counted], hits[counted]
+            count = labels.size
+            if is_mask and (void := labels >= classes).any():
+                self._warn_of_void(labels[void][0])
+                labels, hits = labels[~void], hits[~void]
+            indices = class_indices(labels, classes)
+            overall[()] = np.count_nonzero(hits) / max(count, 1)
             if by_class is not None:
                 right, seen = (np.bincount(some.ravel(), minlength=classes) for some in (indices[hits], indices))
                 by_class[:] = right / np.maximum(seen, 1)
@@ -66,6 +76,11 @@ class Accuracy(_Ranking):
         tops = [Tensor.empty(shape) for shape in tensors.top_shapes]
         plan.host(tally, [beaten, labels], tops)
         return tops
+
+    def _warn_of_void(self, label: float) -> None:
+        if not self._has_warned:
+            log.warning(f'Layer "{self.name}" counts the label {label:g} as a miss; ignore_label leaves them out.')
+        self._has_warned = True
 
 
 @register("ArgMax")

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelite.blob import Shape
-from caffelite.ir import Plan, Tensor, exp, log, maximum, where
+from caffelite.errors import require
+from caffelite.ir import Expr, Plan, Tensor, exp, log, maximum, where
 from caffelite.layers.base import canonical_axis, register
 from caffelite.layers.labels import LossRules, check_labels, class_numbers, label_shape, weight_of
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait, is_spatial
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.support.log import log as logger
 
 SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)
 
@@ -58,14 +60,27 @@ class SoftmaxWithLoss(Softmax):
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
-        self.rules = LossRules(message.loss_param)
+        settings = message.loss_param
+        self.rules = LossRules(settings, weighs=True)
+        self.class_weights = Tensor.of(list(settings.class_weighting)) if settings.weight_by_label_freqs else None
+        if settings.class_weighting and not self.class_weights:
+            logger.warning(f'Layer "{self.name}" ignores class_weighting without weight_by_label_freqs, as in SegNet.')
 
     def differentiable(self, bottom: int) -> bool:
         return bottom == 0
 
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         label_shape(bottoms[0], self.axis(bottoms[0]), bottoms[1])
-        return [(), bottoms[0]][: len(self.message.top)]
+        if self.class_weights:
+            classes, given = bottoms[0][self.axis(bottoms[0])], self.class_weights.size
+            require(classes == given, f"class_weighting is given {given} times for {classes} classes")
+        return [(), bottoms[0], bottoms[1]][: len(self.message.top)]
+
+    def _weighted(self, plan: Plan, terms: Expr, labels: Tensor) -> Expr:
+        """The terms times their labels' class weights, with zeros where the label is ignored."""
+        if self.class_weights:
+            terms = terms * plan.reshape(plan.gather(self.class_weights, labels), labels.shape)
+        return self.rules.counted(terms, labels)
 
     def forward(self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]]) -> Sequence[Tensor]:
         (scores, labels), axis = tensors.bottoms, self.axis(tensors.bottoms[0].shape)
@@ -77,8 +92,9 @@ class SoftmaxWithLoss(Softmax):
         )
         logs = log(maximum(plan.gather_along(probabilities, labels, axis), SMALLEST_PROBABILITY))
         tensors.saved = probabilities, labels, divisor
-        loss = plan.compute((0 - plan.total(self.rules.counted(logs, labels))) / divisor)
-        return [loss, probabilities][: len(tensors.top_shapes)]
+        losses = plan.compute(self._weighted(plan, 0 - logs, labels))
+        tops = [plan.compute(plan.total(losses) / divisor), probabilities]
+        return [*tops, plan.reshape(losses, tensors.bottoms[1].shape)][: len(tensors.top_shapes)]
 
     def backward(
         self, plan: Plan, tensors: LayerTensors[tuple[Tensor, Tensor, Tensor | float]], diffs: list[Tensor]
@@ -87,4 +103,4 @@ class SoftmaxWithLoss(Softmax):
         (probabilities, labels, divisor), scores = tensors.saved, tensors.bottoms[0]
         is_label = class_numbers(scores, self.axis(scores.shape)).equals(labels)
         gradient = (probabilities - where(is_label, 1, 0)) * weight_of(diffs[0], divisor, scores.ndim)
-        return [plan.compute(self.rules.counted(gradient, labels), scores.order)]
+        return [plan.compute(self._weighted(plan, gradient, labels), scores.order)]

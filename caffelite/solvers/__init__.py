@@ -33,7 +33,9 @@ class AdamSolver(Solver):
 _CLASSES = {kind.type: kind for kind in Solver.__subclasses__()}
 
 
-def get_solver(solver_file: SolverSource, *, observable: bool = True) -> Solver:
-    """The solver of the type that the file names."""
+def get_solver(solver_file: SolverSource, *, observable: bool = True, fork: str | None = None) -> Solver:
+    """The solver of the type that the file names. `fork` is that of its nets."""
     settings = load_settings(solver_file)
+    if fork:
+        settings.message.fork = fork
     return _CLASSES.get(settings.message.type, Solver)(settings, observable=observable)

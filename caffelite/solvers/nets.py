@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from caffelite.errors import CaffeError, located, require
-from caffelite.formats.prototxt import NetFile, net_from_message, read_net
+from caffelite.formats.prototxt import NetFile, net_from_message, read_net, with_fork
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelite.solvers.settings import Settings
@@ -40,13 +40,13 @@ def _test_definitions(message: SolverParameter, train: Definition) -> list[Defin
 
 def _read(settings: Settings, field: str, value: str | NetParameter) -> NetFile:
     if not isinstance(value, str):
-        return net_from_message(value, f"{settings.source}: {field}")
+        return with_fork(net_from_message(value, f"{settings.source}: {field}"), settings.message.fork)
     if not os.path.exists(value):
         raise CaffeError(
             f'{settings.source}: {field} is "{value}", which does not exist. '
             f"Paths in a solver start from the working folder, {os.getcwd()}."
         )
-    return read_net(value)
+    return with_fork(read_net(value), settings.message.fork)
 
 
 def _build(file: NetFile, phase: int, asked: NetState, observable: bool) -> Net:

@@ -11,12 +11,14 @@ from caffelite.errors import located, require, suggestion
 from caffelite.formats.prototxt import read_solver
 from caffelite.formats.text import PathLike
 from caffelite.formats.upgrade import upgrade_solver
+from caffelite.formats.vendors import note_idle_settings
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.rules import RULES
 from caffelite.solvers.schedule import check_schedule
 
 _LEAST = {
     **dict.fromkeys(("base_lr", "max_iter", "display", "snapshot", "test_interval", "delta"), 0),
+    **dict.fromkeys(("warmup_iter", "warmup_start_lr", "rampup_interval", "rampup_lr", "min_lr"), 0),
     **dict.fromkeys(("iter_size", "average_loss"), 1),
 }
 
@@ -50,14 +52,16 @@ def load_settings(source: SolverSource) -> Settings:
         return source
     if isinstance(source, (str, bytes, os.PathLike)):
         path = os.fsdecode(source)
-        return Settings(read_solver(path), Path(path))
-    require(
-        type(source).__name__ == "SolverParameter",
-        f"a solver is made from a file's path or a SolverParameter, not from {type(source).__name__}",
-    )
-    settings = Settings(SolverParameter.FromString(source.SerializePartialToString()))
-    with located(settings.source):
-        upgrade_solver(settings.message)
+        settings = Settings(read_solver(path), Path(path))
+    else:
+        require(
+            type(source).__name__ == "SolverParameter",
+            f"a solver is made from a file's path or a SolverParameter, not from {type(source).__name__}",
+        )
+        settings = Settings(SolverParameter.FromString(source.SerializePartialToString()))
+        with located(settings.source):
+            upgrade_solver(settings.message)
+    note_idle_settings(settings.message, settings.source)
     return settings
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import shutil
+import struct
 import tempfile
 import zlib
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ def _file_checksum(path: PathLike) -> int:
 
 def _history_checksum(state: SolverSnapshot) -> int:
     checksum = zlib.crc32(f"{state.iter} {state.current_step}".encode())
+    if state.plateau:
+        checksum = zlib.crc32(struct.pack("<fi", *state.plateau), checksum)
     for array in state.history:
         checksum = zlib.crc32(piece_bytes(array), checksum)
     return checksum

@@ -22,7 +22,7 @@ from caffelite.solvers.nets import build_nets
 from caffelite.solvers.precision import check_evaluation
 from caffelite.solvers.process_group import join_group
 from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
-from caffelite.solvers.schedule import learning_rate, steps_taken
+from caffelite.solvers.schedule import Schedule
 from caffelite.solvers.scores import Scores, Tally, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
 from caffelite.solvers.signals import Effect
@@ -78,7 +78,7 @@ class Solver:
         # Threads take turns to step or solve. Other calls, such as `snapshot`, wait only for an iteration's end.
         self._runs, self._turns = Turns(), self.net.engine.turns
         self._losses: deque[float] = deque(maxlen=param.average_loss)
-        self._rate_steps = 0
+        self._schedule = Schedule()
         self._with_statistics = self.net.engine.layers_with_statistics
         self._shared = self._weights_identity()
         self._started = self._owes_snapshot = False
@@ -91,7 +91,11 @@ class Solver:
     @property
     def lr(self) -> float:
         """The learning rate of the next update."""
-        return learning_rate(self.param, self.iter, steps_taken(self.param, self.iter, self._rate_steps))
+        return self._next_schedule.rate(self.param, self.iter)
+
+    @property
+    def _next_schedule(self) -> Schedule:
+        return self._schedule.at(self.param, self.iter, lambda: self.smoothed_loss)
 
     @property
     def smoothed_loss(self) -> float:
@@ -202,7 +206,7 @@ class Solver:
         aloud = display and param.debug_info
         # In another phase, the net would keep weights that it packed just before the update.
         may_fuse = net.phase == TRAIN and not (self._callbacks or net.engine.callbacks or aloud)
-        path = updater.begin(self._group.agree(may_fuse))
+        path = updater.begin(self._group.agree(may_fuse and not self._schedule.awaits_loss(param, self.iter)))
         for on_start, _ in self._callbacks:
             on_start()
         loss = 0.0
@@ -226,13 +230,12 @@ class Solver:
         return path
 
     def _finish_update(self, path: UpdatePath) -> None:
-        steps = steps_taken(self.param, self.iter, self._rate_steps)
-        if steps != self._rate_steps and self.param.lr_policy == "multistep":
-            log.info("MultiStep Status: Iteration %d, step = %d", self.iter, steps)
+        schedule = self._next_schedule
+        schedule.log_drop(self._schedule, self.param, self.iter)
         if self._due(self.param.display):
             log.info("Iteration %d, lr = %g", self.iter, self.lr)
         self._updater.finish(path)
-        self.iter, self._rate_steps = self.iter + 1, steps
+        self.iter, self._schedule = self.iter + 1, schedule
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that their diffs hold now. This counts as an iteration."""
@@ -307,7 +310,7 @@ class Solver:
         if self._group.rank:
             return
         diagnosis.require_finite_weights(self.net, self.iter)
-        state = SolverSnapshot(self.iter, "", self._rate_steps, self._updater.history)
+        state = SolverSnapshot(self.iter, "", self._schedule.steps, self._updater.history, None, self._schedule.plateau)
         nets = [layer_states(net) for net in (self.net, *self.test_nets)]
         self.snapshots.write(self.net, state, list(self._losses), [nets, *other_ranks])
         self._owes_snapshot = False
@@ -333,11 +336,11 @@ class Solver:
         group = self._group
         self._updater.settle_diffs()
         pair = None if group.rank else self._load(state_file)
-        progress = group.from_leader((pair.state.iter, pair.state.current_step, pair.resume) if pair else None)
+        progress = group.from_leader((pair.state.iter, Schedule.of(pair.state), pair.resume) if pair else None)
         if progress is None:
             return
         group.copy_from_leader(self.net, self._updater.history)
-        self.iter, self._rate_steps, resume = progress
+        self.iter, self._schedule, resume = progress
         self._last_display = (self.iter, perf_counter())
         self._losses.clear()
         if resume is not None:

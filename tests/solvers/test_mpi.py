@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import fork_runs
 import mpi_cases
 import numpy as np
 import pytest
@@ -61,6 +62,16 @@ def assert_close(first, second):
 def test_ranks_match_one_process_with_their_whole_batch(ranks, case):
     assert_close(ranks[0][case], mpi_cases.run_case(case))
     assert_identical(ranks[0][case], ranks[-1][case])
+
+
+@needs_mpi
+@pytest.mark.parametrize("name", fork_runs.NETS)
+def test_the_forks_layers_train_and_resume_on_ranks(ranks, name):
+    whole, resumed = ranks[0]["forks"][name]
+    assert_identical(whole, resumed)
+    assert_identical(whole, ranks[-1]["forks"][name][0])
+    if name not in fork_runs.BY_BATCH:
+        assert_close(whole, fork_runs.whole_and_resumed(name, "alone")[0])
 
 
 @needs_mpi

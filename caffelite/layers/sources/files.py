@@ -111,7 +111,7 @@ class TransformingLayer(FileLayer):
 
 @register("Data")
 class Data(TransformingLayer):
-    """Datums from an LMDB or LevelDB database, in the order of their keys."""
+    """Datums from an LMDB or LevelDB database, in the order of their keys or shuffled."""
 
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message, message.data_param)
@@ -120,7 +120,7 @@ class Data(TransformingLayer):
     def open_source(self) -> Source:
         if self.settings.rand_skip:
             log.warning(f'Layer "{self.name}" ignores rand_skip, as in Caffe, where only ImageData takes it.')
-        return DatumSource(self.settings.source, self.transform)
+        return DatumSource(self.settings.source, self.transform, self.settings.shuffle)
 
 
 @register("AnnotatedData")

@@ -10,8 +10,10 @@ import numpy as np
 
 from caffelite.blob import Array, Blob
 from caffelite.layers.detection.listing import ListingLayer
+from caffelite.layers.faces import Annealed
 from caffelite.layers.python import Python
 from caffelite.layers.recurrent import LSTM, RNN
+from caffelite.layers.segmentation import SegAccuracy
 from caffelite.layers.sources.files import StreamLayer
 from caffelite.net import Net
 from caffelite.solvers.mpi.gradients import SharedUpdatePath
@@ -31,8 +33,10 @@ def _streams(net: Net) -> list[StreamLayer]:
 
 
 def _can_split_test(net: Net) -> bool:
-    """Python layers choose their own records, and recurrent ones carry state from each batch to the next."""
-    return not any(isinstance(instance.layer, (Python, LSTM, RNN)) for instance in net.engine.instances)
+    """Python layers choose their own records, and recurrent or counting ones carry state from batch to batch."""
+    layers = [instance.layer for instance in net.engine.instances]
+    counts_on = any(isinstance(layer, (SegAccuracy, Annealed)) and layer.get_state() is not None for layer in layers)
+    return not counts_on and not any(isinstance(layer, (Python, LSTM, RNN)) for layer in layers)
 
 
 def _follows_a_list(net: Net) -> bool:
