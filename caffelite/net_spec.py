@@ -35,8 +35,15 @@ def param_name_dict() -> dict[str, str]:
 _BORROWED_SETTINGS = {
     **dict.fromkeys(("Deconvolution", "Im2col", "ConvolutionDepthwise", "DepthwiseConvolution"), "convolution"),
     **dict.fromkeys(("SoftmaxWithLoss", "SigmoidCrossEntropyLoss"), "loss"),
+    **dict.fromkeys(("LSTM", "RNN"), "recurrent"),  # LSTMParameter is that of the forks' Lstm
+    **dict.fromkeys(("CtcLoss", "WarpCTCLoss"), "ctc_loss"),
+    "Lstm": "lstm",
+    "NdConvolution": "convolution",
+    "NdPooling": "pooling",
+    "ImageSegData": "image_data",
+    "CTCGreedyDecoder": "ctc_decoder",
 }
-_SETTINGS = _BORROWED_SETTINGS | param_name_dict()
+_SETTINGS = param_name_dict() | _BORROWED_SETTINGS
 
 
 def _field_names(message: Message) -> list[str]:

@@ -8,7 +8,7 @@ from caffelite.errors import require, suggestion
 
 FORKS = (
     "bvlc", "ssd", "refinedet", "textboxes", "faceboxes", "opencv", "hed", "segnet", "pspnet", "deeplab", "yolo",
-    "nvidia", "intel",
+    "nvidia", "intel", "amsoftmax",
 )  # fmt: skip
 
 _AMSOFTMAX = "AMSoftmax (happynear/caffe-windows)"
@@ -112,6 +112,15 @@ _VIDEO_DATA = {
     r"VIDEO_DATA|use_image|sampling_rate|use_temporal_jitter|show_data": (_C3D, "a list of clips"),
     r"source": (f"{_VIDEO} or {_C3D}", "a list of clips"),
     r"": ("SSD, C3D, video-caffe or TSN", "a camera, a film or a list of clips"),
+}
+
+# Types that caffelite has, but not in the meaning that a fork gives them.
+MISSING_MEANINGS = {
+    (
+        "hed",
+        "SigmoidCrossEntropyLoss",
+    ): "HED's SigmoidCrossEntropyLoss balances the classes in each image, and caffelite "
+    'does not have it. For the plain loss, write fork: "bvlc" in this layer',
 }
 
 MISSING_LAYERS = {name: fork for fork, names in _LAYERS_BY_FORK.items() for name in names.split()}

@@ -12,6 +12,7 @@ from caffelite.blob import Blob
 from caffelite.errors import CaffeError, require, suggestion
 from caffelite.formats.blobs import blob_to_array
 from caffelite.formats.weights import StoredBlob, StoredLayer
+from caffelite.graph.fork_weights import rearranged
 from caffelite.graph.wiring import LayerInstance
 from caffelite.layers.fillers import Filler
 
@@ -45,7 +46,7 @@ def _assignments(instance: LayerInstance, stored: StoredLayer, source: str) -> l
 
 def load_weights(instances: Sequence[LayerInstance], stored: Sequence[StoredLayer], source: str) -> list[LayerInstance]:
     """Load all that matches or, on an error, nothing. Returns the layers that got weights, and may keep the arrays."""
-    pairs = pair_by_name(instances, ((layer.name, layer) for layer in stored if layer.blobs))
+    pairs = pair_by_name(instances, ((layer.name, layer) for layer in rearranged(instances, stored) if layer.blobs))
     wanted = [instance.message.name for instance in instances if instance.layer.blobs]
     if wanted and not pairs:
         offered = [layer.name for layer in stored if layer.blobs]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from caffelite.blob import Blob, BlobVec, Shape, require_valid
 from caffelite.errors import CaffeError, located, require
+from caffelite.formats.forks import MISSING_MEANINGS
 from caffelite.formats.prototxt import NetFile
 from caffelite.graph.phases import is_included
 from caffelite.graph.positions import align_crops
@@ -141,6 +142,8 @@ class Wiring:
                     top.borrow(instance.bottoms[0])
 
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
+        if reason := MISSING_MEANINGS.get((message.fork, message.type)):
+            raise CaffeError(reason)
         kind, names = layer_class(message.type), list(message.top)
         is_loss = Trait.LOSS in kind.traits_for(message)
         if is_loss and not names:

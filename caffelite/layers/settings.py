@@ -30,6 +30,8 @@ def per_axis(settings: Message, field: str, *, allow_half: bool = False) -> tupl
 
 def read_window(settings: Message, axes: int | None) -> Window:
     """The window of a `convolution_param` or a `pooling_param`. With `axes` None, it has as many as are spelled out."""
+    for field, _ in settings.ListFields():
+        require(not field.name.endswith("_shape"), f"only NdConvolution and NdPooling take {field.name}")
     defaults = {"kernel_size": (), "stride": (1,), "pad": (0,), "dilation": (1,)}
     fields = {name: per_axis(settings, name, allow_half=True) or default for name, default in defaults.items()}
     axes = max(map(len, fields.values())) if axes is None else axes

@@ -22,11 +22,11 @@ from caffelite.proto.caffe_pb2 import PriorBoxParameter
 def prior_box(writer: LayerWriter, layer: PriorBox) -> str:
     """The corners are the sum of a row, with the x of each box, and a column, with its y."""
     op, counts, image = writer.op, writer.bottoms[0][:1:-1], layer.image or writer.bottoms[1][:1:-1]  # width first
-    reach, parts = layer._reach.array(), []
+    reach, parts = layer.reach.array(), []
     for axis, count in enumerate(counts):
         length = writer.real(image[axis])
         step = layer.step[axis] if layer.step else op("Div", length, writer.real(count))
-        offset = layer.settings.offset + (layer._drop.array() if axis and layer._drop is not None else 0.0)
+        offset = layer.offsets[axis].array()
         centres = op("Mul", op("Add", writer.positions(count, *[1] * (axis + 1)), offset), step)
         part = op("Mul", op("Div", op("Add", centres, reach), length), np.resize([1.0 - axis, axis], reach.size))
         parts.append(op("Clip", part, 0.0, 1.0) if layer.clip else part)

@@ -9,7 +9,7 @@ import numpy as np
 
 from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Plan, Tensor, maximum, minimum, positions, where
+from caffelite.ir import Expr, Plan, Tensor, maximum, minimum, positions, where
 from caffelite.layers.base import register
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.settings import per_axis
@@ -35,6 +35,11 @@ def _ratios(settings: PriorBoxParameter) -> list[float]:
 def _boxes(settings: PriorBoxParameter, fork: str) -> list[Box]:
     """The boxes at one position."""
     small, large = list(settings.min_size), list(settings.max_size)
+    if settings.width or settings.height:
+        require(len(settings.width) == len(settings.height), "give one height for each width")
+        require(not (small or large or _ratios(settings)), "give width and height, or sizes and ratios, not both")
+        require(all(0 < size < math.inf for size in (*settings.width, *settings.height)), "each size must be above 0")
+        return [(0, 0, width, height) for width, height in zip(settings.width, settings.height)]
     require(small and all(0 < size < math.inf for size in small), "prior_box_param needs a min_size above 0")
     require(len(large) in (0, len(small)), f"there are {len(large)} max_size values for {len(small)} of min_size")
     require(all(a < b < math.inf for a, b in zip(small, large)), "each max_size must be above its min_size")
@@ -49,8 +54,17 @@ def _boxes(settings: PriorBoxParameter, fork: str) -> list[Box]:
             boxes.append((0, 0, side, side))
         if large:
             boxes.append((0, 0, math.sqrt(side * large[index]), math.sqrt(side * large[index])))
-        boxes += [(0, 0, side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in _ratios(settings)]
+        boxes += [(0, 0, side * root, side / root) for root in np.sqrt(_ratios(settings), dtype=np.float32).tolist()]
     return boxes
+
+
+def _centres(settings: PriorBoxParameter, fork: str) -> list[tuple[float, float]]:
+    """The places in a cell, as x and y from 0 to 1, at which each box is repeated."""
+    if settings.offset_w or settings.offset_h:
+        fits = len(settings.offset_w) == len(settings.offset_h) and not settings.HasField("offset")
+        require(fits, "give either offset, or one offset_h for each offset_w")
+        return list(zip(settings.offset_w, settings.offset_h))
+    return [(settings.offset, settings.offset + drop) for drop in ((0, 0.5) if fork == "textboxes" else (0,))]
 
 
 def fork_hint(priors: int, predicted: float) -> str:
@@ -67,6 +81,18 @@ def _width_and_height(settings: PriorBoxParameter, field: str) -> tuple[float, f
     return (values[-1], values[0]) if values else None
 
 
+def _share(centre: Expr, reach: Expr, length: float) -> Expr:
+    """`(centre + reach) / length`, rounded only once, as in SSD.
+
+    Priors that lie inside an object overlap it equally, so their last bits decide which one MultiBoxLoss matches.
+    """
+    total = centre + reach
+    added = total - centre
+    lost = (centre - (total - added)) + (reach - added)
+    rough = total * (1 / length)
+    return rough + (total - rough * length + lost) * (1 / length)
+
+
 @register("PriorBox")
 class PriorBox(PlannedLayer):
     """Boxes around each position of a feature map, as shares of the image. Only the bottoms' sizes matter."""
@@ -77,18 +103,19 @@ class PriorBox(PlannedLayer):
     def __init__(self, message: LayerParameter) -> None:
         super().__init__(message)
         self.settings = settings = message.prior_box_param
-        is_text = message.fork == "textboxes"  # which repeats each box half a cell lower, and clips by default
-        boxes = np.repeat(_boxes(settings, message.fork), 1 + is_text, axis=0)
-        self.count, self.clip = len(boxes), settings.clip if settings.HasField("clip") else is_text
+        centres = _centres(settings, message.fork)
+        boxes = np.repeat(_boxes(settings, message.fork), len(centres), axis=0)
+        self.count = len(boxes)
+        self.clip = settings.clip if settings.HasField("clip") else message.fork in ("opencv", "textboxes")
         self.image = _width_and_height(settings, "img_size")
         self.step = _width_and_height(settings, "step")
         self.variance = list(settings.variance) or [0.1]
         require(len(self.variance) in (1, 4) and min(self.variance) > 0, "give 1 or 4 variances, all above 0")
         shifts, halves = boxes[:, :2], boxes[:, 2:] / 2
         # For each corner value of the boxes at one position:
-        self._reach = Tensor.of(np.hstack([shifts - halves, shifts + halves]).ravel())  # its pixels from the centre
-        self._drop = Tensor.of(np.resize([0] * 4 + [0.5] * 4, self._reach.size)) if is_text else None  # and its cells
-        self._is_x, self._variances = (Tensor.of(np.resize(own, self._reach.size)) for own in ([1, 0], self.variance))
+        self.reach = Tensor.of(np.hstack([shifts - halves, shifts + halves]).ravel())  # its pixels from the centre
+        self.offsets = [Tensor.of(np.resize(np.repeat(own, 4), self.reach.size)) for own in zip(*centres)]  # x and y
+        self._is_x, self._variances = (Tensor.of(np.resize(own, self.reach.size)) for own in ([1, 0], self.variance))
 
     def differentiable(self, bottom: int) -> bool:
         return False
@@ -103,13 +130,11 @@ class PriorBox(PlannedLayer):
         counts, image = tensors.bottoms[0].shape[:1:-1], self.image or tensors.bottoms[1].shape[:1:-1]  # width first
         steps = self.step or [length / count for length, count in zip(image, counts)]
         centres = [
-            (positions(count, axis, 4) + self.settings.offset) * step
-            for count, axis, step in zip(counts, (2, 1), steps)
+            (positions(count, axis, 4) + offset.along(3, 4)) * step
+            for count, axis, offset, step in zip(counts, (2, 1), self.offsets, steps)
         ]
-        if self._drop is not None:
-            centres[1] = centres[1] + self._drop.along(3, 4) * steps[1]
-        x, y = ((centre + self._reach.along(3, 4)) * (1 / length) for centre, length in zip(centres, image))
-        corners, top = where(self._is_x.along(3, 4) > 0, x, y), Tensor.empty((2, *counts[::-1], self._reach.size))
+        x, y = (_share(centre, self.reach.along(3, 4), length * 1.0) for centre, length in zip(centres, image))
+        corners, top = where(self._is_x.along(3, 4) > 0, x, y), Tensor.empty((2, *counts[::-1], self.reach.size))
         plan.assign_part(top.narrow(0, 0, 1), minimum(maximum(corners, 0), 1) if self.clip else corners)
         plan.assign_part(top.narrow(0, 1, 1), self._variances.along(3, 4))
         return [plan.reshape(top, tensors.top_shapes[0])]
