@@ -63,6 +63,28 @@ def detector(settings=""):
     return files(text, loc=[randn(4, 3, 2, 2), randn(4)], conf=[randn(3, 3, 2, 2), randn(3)])
 
 
+def two_stages():
+    """Faster R-CNN in OpenCV's form, with `im_info` for an input and boxes in pixels."""
+    text = source("x", *SHAPE) + source("im_info", 1, 3) + conv("x", "s", 2, "kernel_size: 8 stride: 8")
+    text += conv("x", "d", 4, "kernel_size: 8 stride: 8")
+    settings = "feat_stride: 8 base_size: 8 min_size: 1 ratio: 1 scale: 2 post_nms_topn: 4"
+    text += layer("Proposal", "s d im_info", "rois", f"proposal_param {{ {settings} }}")
+    text += layer(
+        "ROIPooling", "s rois", "pooled", "roi_pooling_param { pooled_w: 1 pooled_h: 1 spatial_scale: 0.125 }"
+    )
+    text += dense("pooled", "offsets", 8) + layer("Softmax", "pooled", "scores")
+    text += layer("Slice", "rois", "image boxes", "slice_param { slice_point: 1 }") + layer(
+        "Silence", "image", "", name="_"
+    )
+    for name, shape in (("offsets", [1, -1]), ("scores", [1, -1]), ("boxes", [1, 1, -1, 1])):
+        text += layer("Reshape", name, f"{name}2", f"reshape_param {{ shape {{ dim: {shape} }} }}")
+    settings = "num_classes: 2 share_location: false background_label_id: 0 nms_param { nms_threshold: 0.3 }"
+    settings += " code_type: CENTER_SIZE keep_top_k: 5 variance_encoded_in_target: true normalized_bbox: false"
+    text += layer("DetectionOutput", "offsets2 scores2 boxes2", "out", f"detection_output_param {{ {settings} }}")
+    weights = {"s": [randn(2, 3, 8, 8) / 9], "d": [randn(4, 3, 8, 8) / 99], "offsets": [randn(8, 2) / 9, randn(8) / 9]}
+    return files(text, **weights)
+
+
 def branches():
     text = source("a", 1, 4, 2, 2) + source("b", 1, 2, 2, 2) + layer("Slice", "a", "p q", name="slice")
     net = cv2.dnn.readNetFromCaffe(*files(text + layer("Eltwise", "p b", "sum") + layer("TanH", "q", "tanh")))
@@ -208,6 +230,10 @@ CASES = {
         made.getEnableSoftmaxPostProcessing(),
     ),
     "detect": lambda: model("Detection", detector()).detect(frame(), confThreshold=0.7, nmsThreshold=0.1),
+    "detect in two stages": lambda: (
+        (made := model("Detection", two_stages(), size=(48, 32))).setOutputNames(["out"]) and None,
+        made.detect(frame(), 0.01),
+    ),
     "detect nothing": lambda: model("Detection", detector()).setNmsAcrossClasses(True).detect(frame(), 1.1),
     "segment": lambda: model("Segmentation", mapper(), size=(9, 7)).segment(frame()),
     "estimate": lambda: [model("Keypoints", mapper(), size=(9, 7)).estimate(frame(), least) for least in (0, 8, 99)],
@@ -238,6 +264,19 @@ CASES = {
             y=[randn(4, 1, 5, 5), randn(4)],
         )
     ).forward(),
+    "Deconvolution's groups from the weights": lambda: one_layer(
+        layer("Deconvolution", "x", "y", "convolution_param { num_output: 3 kernel_size: 2 }"), randn(3, 1, 2, 2)
+    )[0, :, 0],
+    "Normalize with no scale": lambda: one_layer(layer("Normalize", "x", "y"))[0, :, 0],
+    "settings for training": lambda: one_layer(
+        layer("Scale", "x", "y", "param {} param {} loss_weight: [1, 2] propagate_down: [0, 0]"), randn(3)
+    )[0, :, 0],
+    "a fork's filler": lambda: one_layer(
+        conv("x", "y", 2, 'kernel_size: 8 weight_filler { type: "other" }'), randn(2, 3, 8, 8)
+    ),
+    "PriorBox clips by default": lambda: one_layer(
+        layer("PriorBox", "x x", "y", "prior_box_param { min_size: 3.5 variance: 0.1 }")
+    )[0, 0, :8],
     "OpenCV's own types": lambda: fed(
         files(source("x", 1, 3) + layer("Identity", "x", "i") + layer("SoftMax", "i", "y")), (2, 3)
     ).forward(),

@@ -21,7 +21,13 @@ from caffelite.proto.caffe_pb2 import TEST, LayerParameter
 INPUT_LAYER = "_input"
 RENAMED = " after layer "
 
-_CAFFE_TYPES = {"Identity": "Split", "SoftMax": "Softmax", "ChannelsPReLU": "PReLU", "NormalizeBBox": "Normalize"}
+_CAFFE_TYPES = {
+    "Identity": "Split",
+    "Selu": "SeLu",
+    "SoftMax": "Softmax",
+    "ChannelsPReLU": "PReLU",
+    "NormalizeBBox": "Normalize",
+}
 _OPENCV_TYPES = {"ConvolutionDepthwise": "Convolution", "Resample": "Resize"}
 
 
@@ -56,6 +62,13 @@ class Listed(NamedTuple):
     def outputs(self) -> list[str]:
         """Silence passes its bottom on."""
         return self.tops or self.bottoms[:1]
+
+
+def _drop_training_settings(message: LayerParameter) -> None:
+    """OpenCV never reads these, so nothing has checked them. Names stay, since they tie weights together."""
+    del message.loss_weight[:], message.propagate_down[:]
+    if not any(spec.name for spec in message.param):
+        del message.param[:]
 
 
 class Graph:
@@ -108,6 +121,7 @@ class Graph:
             elif kind != "Python":  # which may count on sharing the blob
                 self._latest[name] = f"{name}{RENAMED}{len(self.nodes)}"
         message.top[:] = [self._latest[name] for name in tops]
+        _drop_training_settings(message)
         self.nodes.append(node := Node(message, place, _OPENCV_TYPES.get(kind, kind)))
         if kind in custom.registered:
             custom.bind(message, other_settings, node)

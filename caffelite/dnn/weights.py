@@ -42,8 +42,11 @@ def hand_out(nodes: Sequence[Node], stored: Sequence[StoredLayer], source: str) 
             node.stored, node.stored_shapes = layer, [blob.values.shape for blob in layer.blobs]
             if layer.slots is None:
                 _fit_settings(node, layer.blobs)
-    if any(map(_takes_weights, nodes)) and not any(node.stored_shapes for node in nodes):
-        wanted = [node.message.name for node in nodes if _takes_weights(node)]
+    for message in (node.message for node in nodes if node.message.type == "Normalize" and not node.stored):
+        if not (message.HasField("normalize_param") or message.norm_param.HasField("scale_filler")):
+            message.norm_param.scale_filler.value = 1  # OpenCV does without the scale
+    wanted = [node.message.name for node in nodes if Trait.WEIGHTED in traits_of(node.message)]
+    if wanted and not any(node.stored_shapes for node in nodes):
         offered = [layer.name for layer in stored if layer.blobs]
         raise CaffeError(
             f"{source} has weights for none of this net's layers. The net has {', '.join(wanted[:5])}; "
@@ -60,6 +63,9 @@ def _override(node: Node, settings: Message, name: str, value: int) -> None:
 
 def _fit_settings(node: Node, blobs: list[StoredBlob]) -> None:
     message, first = node.message, blobs[0].values
+    for block in {"convolution_param", "inner_product_param"} & {field.name for field, _ in message.ListFields()}:
+        for filler in ("weight_filler", "bias_filler"):  # which may be a fork's, and will never run
+            getattr(message, block).ClearField(filler)
     if CUSTOM in message.type:  # only the file knows their shapes
         del message.blobs[:]
         message.blobs.extend(array_to_blob(blob.values) for blob in blobs)
@@ -67,11 +73,12 @@ def _fit_settings(node: Node, blobs: list[StoredBlob]) -> None:
         _override(node, message.convolution_param, "bias_term", len(blobs) > 1)
         if node.type == "Convolution" and first.ndim > 2:
             _override(node, message.convolution_param, "num_output", len(first))
+        elif first.ndim > 2 and first.shape[1] and not message.convolution_param.HasField("group"):
+            message.convolution_param.group = max(1, message.convolution_param.num_output // first.shape[1])
         del message.param[len(blobs) :]
     elif message.type in ("PReLU", "Normalize"):
         settings = message.prelu_param if message.type == "PReLU" else message.norm_param
-        if first.size > 1 or not settings.HasField("channel_shared"):
-            _override(node, settings, "channel_shared", first.size == 1)
+        settings.channel_shared = first.size == 1
     elif message.type == "Scale" and len(message.bottom) == 1 and not message.scale_param.HasField("num_axes"):
         message.scale_param.num_axes = len(_squeezed(first.shape))
     elif message.type == "BatchNorm" and len(blobs) == 2:  # the statistics themselves, with no factor to divide by
