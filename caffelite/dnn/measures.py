@@ -59,7 +59,7 @@ def _operations(layer: Listed, instance: LayerInstance, inputs: list[Shape], out
         case "Convolution":
             return values * (2 * math.prod(instance.shapes[0][2:]) * inputs[0][1] + 1)
         case "Deconvolution":
-            return 2 * outputs[0][1] * math.prod(instance.shapes[0][2:]) * math.prod(inputs[0])
+            return 2 * inputs[0][1] * math.prod(instance.shapes[0][2:]) * math.prod(inputs[0])
         case "InnerProduct":
             return 3 * instance.shapes[0][1] * values
         case "Pooling":
