@@ -116,11 +116,8 @@ _VIDEO_DATA = {
 
 # Types that caffelite has, but not in the meaning that a fork gives them.
 MISSING_MEANINGS = {
-    (
-        "hed",
-        "SigmoidCrossEntropyLoss",
-    ): "HED's SigmoidCrossEntropyLoss balances the classes in each image, and caffelite "
-    'does not have it. For the plain loss, write fork: "bvlc" in this layer',
+    ("hed", "SigmoidCrossEntropyLoss"): "HED's SigmoidCrossEntropyLoss balances the classes in each image",
+    ("faceboxes", "AnnotatedData"): "FaceBoxes' AnnotatedData samples squares, and drops small faces",
 }
 
 MISSING_LAYERS = {name: fork for fork, names in _LAYERS_BY_FORK.items() for name in names.split()}

@@ -142,8 +142,10 @@ class Wiring:
                     top.borrow(instance.bottoms[0])
 
     def _add(self, message: LayerParameter, place: str, inputs: Mapping[str, Sequence[int]]) -> None:
-        if reason := MISSING_MEANINGS.get((message.fork, message.type)):
-            raise CaffeError(reason)
+        if meaning := MISSING_MEANINGS.get((message.fork, message.type)):
+            raise CaffeError(
+                f'{meaning}, and caffelite\'s does not. To use it all the same, add fork: "bvlc" to this layer'
+            )
         kind, names = layer_class(message.type), list(message.top)
         is_loss = Trait.LOSS in kind.traits_for(message)
         if is_loss and not names:
