@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.ir import Expr, Plan, Tensor, maximum, sqrt, where
-from caffelite.layers.base import canonical_axis, register
-from caffelite.layers.inner_product import normalise_rows
+from caffelite.layers.base import BaseLayer, canonical_axis, register
+from caffelite.layers.inner_product import InnerProduct, normalise_rows
 from caffelite.layers.labels import check_labels, class_numbers
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.traits import Trait
@@ -184,6 +184,11 @@ class MarginInnerProduct(Annealed, _RowPerClass):
             a, b = plan.compute(pull * (slope / norm - 1)), plan.compute(pull * along_x / norm)
             dx = plan.compute(dx + a * plan.gather(weights, labels) + b * x)
         return [plan.reshape(dx, tensors.bottoms[0].shape), None, plan.matmul(dy.T, x)]
+
+
+def rescales_weights(layer: BaseLayer) -> bool:
+    """Whether its forward pass overwrites weights that a solver also trains."""
+    return isinstance(layer, MarginInnerProduct) or (isinstance(layer, InnerProduct) and layer.settings.normalize)
 
 
 @register("LabelSpecificAdd")

@@ -15,6 +15,7 @@ from google.protobuf import text_format
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.solver_state import SolverSnapshot
 from caffelite.formats.text import PathLike
+from caffelite.layers.faces import rescales_weights
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.solvers import diagnosis
@@ -79,7 +80,8 @@ class Solver:
         self._runs, self._turns = Turns(), self.net.engine.turns
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._schedule = Schedule()
-        self._with_statistics = self.net.engine.layers_with_statistics
+        layers = (instance.layer for instance in self.net.engine.instances)
+        self._changed_by_forward = [*self.net.engine.layers_with_statistics, *filter(rescales_weights, layers)]
         self._shared = self._weights_identity()
         self._started = self._owes_snapshot = False
         self._last_display = (0, perf_counter())
@@ -188,7 +190,7 @@ class Solver:
     def _iterate(self) -> None:
         """An iteration that raises an error leaves the model as it was. No weight changes before all is safe."""
         statistics = [
-            (blob, blob.values.read(blob.shape).copy()) for layer in self._with_statistics for blob in layer.blobs
+            (blob, blob.values.read(blob.shape).copy()) for layer in self._changed_by_forward for blob in layer.blobs
         ]
         losses = self._losses.copy() if self._callbacks else self._losses
         try:

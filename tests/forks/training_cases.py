@@ -34,6 +34,9 @@ for settings, tops, phase in ((BIAS, "y", "TRAIN"), (BIAS, "y", "TEST"), (ANNEAL
     add("amsoftmax-LabelSpecificAdd", ROWS, settings, tops=tops, phase=phase, feeds={"b": "int6"})
 add("amsoftmax-InnerProduct", {"a": X}, "inner_product_param { num_output: 4 normalize: true }")
 add("nvidia-L1Loss", {"a": X, "b": X}, gradients="a b")
+for kind in ("TRIPLE", "QUADRUPLE"):  # with two features, the angles reach all the way round
+    settings = f"margin_inner_product_param {{ num_output: 4 type: {kind} gamma: 0.2 iteration: 3 lambda_min: 0.52 }}"
+    add("sphere-MarginInnerProduct", {"a": (40, 2), "b": (40,)}, settings, tops="y lambda", feeds={"b": "int4"})
 
 
 def regions(rng, shape):

@@ -22,18 +22,33 @@ PLACE_FIELDS = ("mirror", "crop_size", "crop_height", "crop_width", "scale_facto
 
 
 class _MaskLayer(FileLayer):
-    def source_of(self, images: FileList, masks: FileList | Array, **own: Any) -> Source:
-        """`own` are those of the MaskSettings that the layer type decides itself."""
+    def source_of(
+        self,
+        images: FileList,
+        masks: FileList | Array,
+        crop: tuple[int, int] = (0, 0),
+        mirror: bool = False,
+        **own: Any,
+    ) -> Source:
+        """`crop` and `mirror` are those from outside transform_param. `own` are further MaskSettings."""
         from caffelite.data.image_source import size_setting
         from caffelite.data.mask_source import MaskSettings, MaskSource
 
         settings, transform = self.settings, self.message.transform_param
         require(all(0 < scale < math.inf for scale in transform.scale_factors), "scale_factors must be above 0")
-        crops = [own.pop("crop", (0, 0)), size_setting(transform, "crop"), (transform.crop_size,) * 2]
+        crops = [crop, size_setting(transform, "crop"), (transform.crop_size, transform.crop_size)]
         require(sum(map(any, crops)) < 2, "give the crop once: crop_size, or crop_height and crop_width")
-        common = {"random_crop": self.phase == TRAIN, "mirror": transform.mirror, "crop": max(crops)}
-        common |= {"color": settings.is_color, "shuffle": settings.shuffle, "rand_skip": settings.rand_skip}
-        chosen = MaskSettings(size=size_setting(settings, "new"), scales=tuple(transform.scale_factors), **common | own)
+        chosen = MaskSettings(
+            color=settings.is_color,
+            shuffle=settings.shuffle,
+            rand_skip=settings.rand_skip,
+            size=size_setting(settings, "new"),
+            crop=max(crops),
+            random_crop=any(crop) or self.phase == TRAIN,
+            mirror=mirror or transform.mirror,
+            scales=tuple(transform.scale_factors),
+            **own,
+        )
         require(
             chosen.mask_divisor == 1 or not (any(chosen.crop) or chosen.scales),
             "label_divide_factor does not go with a crop or scale_factors",
@@ -57,12 +72,10 @@ class DenseImageData(_MaskLayer):
         settings = self.settings
         self.warn_of_ignored(settings, ["mean_file"], "transform_param")
         require(settings.label_divide_factor > 0, "label_divide_factor must be above 0")
-        crop = size_setting(settings, "crop")
         return self.source_of(
             *read_pairs(settings.source, settings.root_folder, has_masks=True),
-            crop=crop,
-            random_crop=any(crop) or self.phase == TRAIN,
-            mirror=settings.mirror or self.message.transform_param.mirror,
+            crop=size_setting(settings, "crop"),
+            mirror=settings.mirror,
             mask_divisor=settings.label_divide_factor,
         )
 
