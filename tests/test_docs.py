@@ -56,6 +56,10 @@ FILES = {
     "labels.txt": "cat\ndog\nrose\ntulip\n",
     "train.txt": "0.jpg 0\n1.jpg 1\n",
     "val.txt": "2.jpg 0\n",
+    "labelmap.prototxt": 'item { name: "background" label: 0 } item { name: "cat" label: 1 }',
+    "boxes.txt": "cat.jpg cat.xml\n",
+    "cat.xml": "<annotation><object><name>cat</name>"
+    "<bndbox><xmin>1</xmin><ymin>2</ymin><xmax>9</xmax><ymax>8</ymax></bndbox></object></annotation>",
 }
 
 

@@ -64,10 +64,12 @@ class Listed(NamedTuple):
         return self.tops or self.bottoms[:1]
 
 
-def _drop_training_settings(message: LayerParameter) -> None:
-    """OpenCV never reads these, so nothing has checked them. Names stay, since they tie weights together."""
+def _drop_unused_settings(message: LayerParameter) -> None:
+    """OpenCV never reads these, so nothing has checked them, and programs expect no files to be written."""
+    for name in ("save_output_param", "visualize") if message.HasField("detection_output_param") else ():
+        message.detection_output_param.ClearField(name)  # type: ignore[arg-type]
     del message.loss_weight[:], message.propagate_down[:]
-    if not any(spec.name for spec in message.param):
+    if not any(spec.name for spec in message.param):  # names tie weights together
         del message.param[:]
 
 
@@ -121,7 +123,7 @@ class Graph:
             elif kind != "Python":  # which may count on sharing the blob
                 self._latest[name] = f"{name}{RENAMED}{len(self.nodes)}"
         message.top[:] = [self._latest[name] for name in tops]
-        _drop_training_settings(message)
+        _drop_unused_settings(message)
         self.nodes.append(node := Node(message, place, _OPENCV_TYPES.get(kind, kind)))
         if kind in custom.registered:
             custom.bind(message, other_settings, node)

@@ -234,3 +234,10 @@ for call in (net.forward, dnn.install):
     mapper()
     first, second = python("-c", code).stdout.splitlines()
     assert "call setInput" in first and second.endswith("pip install opencv-python-headless")
+
+
+def test_a_detector_saves_no_files_and_says_nothing():
+    paths = detector('visualize: true save_output_param { output_directory: "found" output_format: "VOC" }')
+    with logged() as lines:
+        assert fed(paths).forward()[0, 0, 0, 2] > 0
+    assert not [line for line in lines if "kernels" not in line] and not Path("found").exists()

@@ -27,10 +27,10 @@ def detector(*boxes):
 
 
 def enlarger():
-    """Repeats each pixel, and restores the contrast of a code that is drawn in the values 0 and 1."""
-    text = source("data", 1, 1, 224, 224)
-    text += layer("Deconvolution", "data", "up", "convolution_param { num_output: 1 kernel_size: 2 stride: 2 }")
-    return saved("sr", files(text, up=[np.full((1, 1, 2, 2), 255, "f")]))
+    """Spreads the first of each 2x2 pixels over 4x4."""
+    text = source("data", 1, 1, 224, 224) + conv("data", "p", 1, "kernel_size: 1 stride: 2")
+    text += layer("Deconvolution", "p", "up", "convolution_param { num_output: 1 kernel_size: 4 stride: 4 }")
+    return saved("sr", files(text, p=[np.ones((1, 1, 1, 1), "f")], up=[np.ones((1, 1, 4, 4), "f")]))
 
 
 def code(module):
@@ -60,11 +60,15 @@ def test_reads_each_code_that_the_detector_finds_once(size):
 
 
 def test_the_second_net_rescues_a_small_code():
-    image, box = page(400, 300, code(3) // 255, 100, 50)
+    image, _ = page(400, 300, code(4), 100, 50)
+    expected = np.argwhere(image == 0)[0, ::-1]
+    speckles = np.random.default_rng(0).integers(256, size=image.shape, dtype=np.uint8)
+    speckles[::2, ::2], speckles[::2, 1::2] = image[::2, ::2], 0  # only one pixel of each 2x2 shows the code
+    image, box = speckles, np.array([101.5, 51.5, 222, 172]) / [400, 300, 400, 300]  # the crop starts at even places
     found = detector((1, box))
     assert dnn.WeChatQRCode(*found).detectAndDecode(image) == ((), ())
     texts, (corners,) = dnn.WeChatQRCode(*found, *enlarger()).detectAndDecode(image)
-    assert texts == (TEXT,) and abs(corners[0] - np.argwhere(image == 0)[0, ::-1]).max() < 3
+    assert texts == (TEXT,) and abs(corners[0] - expected).max() < 3
 
 
 def test_without_models_the_whole_image_is_read():
