@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -22,6 +20,8 @@ from caffelite.errors import CaffeError, require
 from caffelite.proto.caffe_pb2 import AnnotatedDatum, Datum, EmitConstraint, LayerParameter
 
 BOX = slice(3, 7)  # in a column of: image, label, instance, left, top, right, bottom, difficult
+MAX_EXPANSION = 100
+CANVAS_PIXELS = 2**23  # from 4 times this on, a part that is about to be resized skips rows and columns
 _AUGMENTING = 1  # sets a record's random stream apart from the one that resizes it
 
 
@@ -55,10 +55,8 @@ class AnnotatedSource(DatumSource):
         self._distortion = Distortion(settings.distort_param) if settings.HasField("distort_param") else None
         self._expansion = settings.expand_param if settings.HasField("expand_param") else None
         self._emit = settings.emit_constraint if settings.HasField("emit_constraint") else None
-        require(
-            not self._expansion or 1 <= self._expansion.max_expand_ratio < math.inf,
-            "max_expand_ratio must be at least 1",
-        )
+        is_in_range = 1 <= settings.expand_param.max_expand_ratio <= MAX_EXPANSION
+        require(is_in_range, f"max_expand_ratio must be from 1 to {MAX_EXPANSION}")
         self._background = transform.mean_values.ravel()
         if transform.mean_image is not None:
             self._background = transform.mean_image.mean((1, 2))
@@ -99,6 +97,8 @@ class AnnotatedSource(DatumSource):
         corners = (part * sides_of(*canvas[::-1])).reshape(2, 2)
         start = np.minimum(corners[0].astype(int), canvas - 1) - origin
         extent = np.maximum((corners[1] - corners[0]).astype(int), 1)
+        if self._transform.resizer and (step := int(np.sqrt(extent.prod(dtype=float) / CANVAS_PIXELS))) > 1:
+            image, size, start, extent = image[::step, ::step], -(-size // step), start // step, -(-extent // step)
         (left, top), (right, bottom) = start.clip(0, size), (start + extent).clip(0, size)
         image = image[top:bottom, left:right]
         if self._distortion:

@@ -17,7 +17,9 @@ from caffelite.data.stream import Batch, Cursor
 from caffelite.data.transform import Transform
 from caffelite.data.workers import Workers
 from caffelite.errors import located, require
-from caffelite.proto.caffe_pb2 import Datum, DatumLabels
+from caffelite.proto.caffe_pb2 import AnnotatedDatum, Datum, DatumLabels
+
+_ANNOTATED_START = AnnotatedDatum(datum=Datum()).SerializeToString()[:1]
 
 
 def _labels(record: bytes) -> list[int]:
@@ -41,6 +43,9 @@ class DatumSource:
         return RawLayout(self._first)
 
     def _datum(self, record: bytes) -> Datum:
+        require(
+            record[:1] != _ANNOTATED_START, "the record holds an image with boxes, which needs an AnnotatedData layer"
+        )
         return parse_datum(record)
 
     def _draws(self, cursor: Cursor) -> Array | None:

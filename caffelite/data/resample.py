@@ -53,14 +53,14 @@ def _taps(old: int, new: int, order: int, by_area: bool) -> Taps | None:
 def _resample_rows(matrix: Array, taps: Taps | None) -> Array:
     """It avoids BLAS, whose threads would spin against the net's."""
     if taps is None:
-        return matrix
+        return matrix.astype(np.float32, copy=False)
     (rows, weights), new = taps, len(taps[0])
     matrix = np.ascontiguousarray(matrix)
     result = np.empty((new, matrix.shape[1]), np.float32)
     step = max(1, CHUNK_VALUES // (rows.shape[1] * matrix.shape[1]))
     for start in range(0, new, step):
         part = slice(start, start + step)
-        np.einsum("rt,rtn->rn", weights[part], matrix[rows[part]], out=result[part])
+        np.einsum("rt,rtn->rn", weights[part], matrix[rows[part]].astype(np.float32, copy=False), out=result[part])
     return result
 
 
@@ -90,6 +90,6 @@ def resample(image: Array, height: int, width: int, order: int, by_area: bool) -
 def resample_by_taps(image: Array, down: Taps | None, across: Taps | None) -> Array:
     """A new float32 image. An axis without taps stays as it is."""
     old_height, old_width, *channels = image.shape
-    rows = _resample_rows(image.astype(np.float32, copy=False).reshape(old_height, -1), down)
+    rows = _resample_rows(image.reshape(old_height, -1), down)
     columns = _resample_rows(rows.T.reshape(old_width, -1), across)  # (width, channels * height)
     return columns.reshape(-1, len(rows)).T.copy().reshape(len(rows), len(columns), *channels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def _cubic(distance: Array) -> Array:
 
 
 # The reach of each filter, and its weight at a distance.
-_FILTERS = {
+_FILTERS: dict[int, tuple[int, Callable[[Array], Array]]] = {
     Settings.LINEAR: (1, lambda distance: 1 - distance),
     Settings.CUBIC: (2, _cubic),
     Settings.LANCZOS4: (4, lambda distance: np.sinc(distance) * np.sinc(distance / 4)),
@@ -31,13 +32,13 @@ _FILTERS = {
 
 def _taps(old: int, new: int, mode: int, shrinks: bool) -> Taps:
     step, places = 1 / (new / old), np.arange(new)[:, None]
-    if mode == Settings.AREA:  # unless both axes shrink, OpenCV takes only the first two pixels under a new one
-        starts = places * step
-        rows = np.floor(starts) + np.arange(math.ceil(step) + 1 if shrinks else 2)
-        ends = np.minimum(rows + 1, starts + step)
-        if not shrinks:
-            ends[:, 1:] = starts + step
-        weights = np.maximum(ends - np.maximum(rows, starts), 0)
+    if mode == Settings.AREA and shrinks:
+        rows = np.floor(places * step) + np.arange(math.ceil(step) + 1)
+        weights = np.maximum(np.minimum(rows + 1, (places + 1) * step) - np.maximum(rows, places * step), 0)
+    elif mode == Settings.AREA:  # unless both axes shrink, OpenCV takes only the first two pixels under a new one
+        rows = np.floor(places * step) + np.arange(2)
+        second = (places + 1 - rows[:, 1:] * (new / old)).astype(np.float32).clip(0) % 1
+        weights = np.hstack([1 - second, second])
     else:
         (reach, weigh), centres = _FILTERS[mode], (places + 0.5) * step - 0.5
         rows = np.floor(centres) + np.arange(1 - reach, 1 + reach)

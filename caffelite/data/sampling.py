@@ -43,7 +43,7 @@ class Sampler:
 
     def choose(self, objects: Array, random: np.random.Generator) -> Array:
         """One box. It is the whole image if no trial suits."""
-        scales, aspects = random.uniform(self._least, self._most)
+        scales, aspects = random.uniform(self._least, self._most, self._least.shape)
         sides = scales * np.sqrt(aspects.clip(scales**2, scales**-2)) ** [[1], [-1]]
         corners = random.random(sides.shape) * (1 - sides)
         parts = np.concatenate([corners, corners + sides], dtype=np.float32).clip(0, 1)

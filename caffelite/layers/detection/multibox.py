@@ -231,8 +231,14 @@ class MultiBoxLoss(EagerLayer):
                         own, priors, *(head[image].reshape(self.priors, -1) for head in heads)
                     )
         samples = self._samples.values()
-        divisors = {LossParameter.FULL: images * self.priors, LossParameter.BATCH_SIZE: images, LossParameter.NONE: 1}
-        self._divisor = max(1, divisors.get(self.normalization, sum(len(sample.slots) for sample in samples)))
+        divisors: dict[int, int] = {
+            LossParameter.VALID: sum(len(sample.slots) for sample in samples),
+            LossParameter.FULL: images * self.priors,
+            LossParameter.BATCH_SIZE: images,
+            LossParameter.NONE: 1,
+        }
+        require(self.normalization in divisors, "normalization must be VALID, FULL, BATCH_SIZE or NONE")
+        self._divisor = max(1, divisors[self.normalization])
         top[0].values.overwrite(())[...] = sum(sample.loss for sample in samples) / self._divisor
 
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:

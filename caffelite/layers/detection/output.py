@@ -13,6 +13,7 @@ from caffelite.layers.base import overwrite, register
 from caffelite.layers.detection.coding import Coding, check_classes, check_heads, count_priors, read_priors, values_of
 from caffelite.layers.detection.listing import ListingLayer, Results
 from caffelite.layers.detection.suppression import highest, suppress
+from caffelite.layers.detection.yolo import detection_rows
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter
 from caffelite.support.log import log
@@ -125,12 +126,7 @@ class DetectionOutput(ListingLayer):
             if isinstance(self.listed, Results):
                 for rows in found:
                     self.listed.add(rows)
-        if any(map(len, found)):
-            rows = np.concatenate(found)
-        else:  # as in SSD, one row of -1 for each image
-            rows = np.full((len(found), 7), -1, np.float32)
-            rows[:, 0] = np.arange(len(found))
-        overwrite(top[0], rows[None, None])
+        overwrite(top[0], detection_rows(found))
 
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
         require(not any(propagate_down), "DetectionOutput has no gradient; give its bottoms propagate_down: false")

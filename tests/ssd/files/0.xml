@@ -1,0 +1,15 @@
+<annotation>
+  <size><width>31</width><height>23</height></size>
+  <object>
+    <name>dog</name><difficult>0</difficult>
+    <bndbox><xmin>3</xmin><ymin>2</ymin><xmax>17</xmax><ymax>15</ymax></bndbox>
+  </object>
+  <object>
+    <name>cat</name><difficult>1</difficult>
+    <bndbox><xmin>12</xmin><ymin>6</ymin><xmax>30</xmax><ymax>22</ymax></bndbox>
+  </object>
+  <object>
+    <name>dog</name><difficult>0</difficult>
+    <bndbox><xmin>20</xmin><ymin>1</ymin><xmax>28</xmax><ymax>9</ymax></bndbox>
+  </object>
+</annotation>

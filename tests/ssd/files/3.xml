@@ -1,0 +1,11 @@
+<annotation>
+  <size><width>41</width><height>15</height></size>
+  <object>
+    <name>cat</name><difficult>0</difficult>
+    <bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>13</ymax></bndbox>
+  </object>
+  <object>
+    <name>bird</name><difficult>0</difficult>
+    <bndbox><xmin>14</xmin><ymin>3</ymin><xmax>36</xmax><ymax>12</ymax></bndbox>
+  </object>
+</annotation>
