@@ -119,7 +119,8 @@ class CTCLoss(PlannedLayer):
         return packed(class_indices(labels, classes), labels != blank, blank), lengths
 
     def _paths(self, plan: Plan, scores: Tensor, counts: list[Tensor], labels: Tensor) -> _Paths:
-        (steps, samples, classes), blank = map(int, scores.shape), self.blank % scores.shape[2]
+        steps, samples, classes = map(int, scores.shape)
+        blank = self.blank % classes
         if counts:
             labels = labels.transpose(1, 0, *range(2, labels.ndim))
         labels = plan.reshape(labels, (samples, math.prod(labels.shape[1:])))
