@@ -113,6 +113,8 @@ class DetectionOutput(ListingLayer):
         rows = np.empty((len(kept), 7), np.float32)
         rows[:, 0], rows[:, 1], rows[:, 2] = image, labels[kept], scores[chosen[kept], labels[kept]]
         rows[:, 3:] = boxes.T[kept]
+        if self.message.fork == "textboxes":  # which clips after suppressing
+            rows[:, 3:] = rows[:, 3:].clip(0, 1)
         return rows
 
     def forward(self, bottom: BlobVec, top: BlobVec) -> None:
