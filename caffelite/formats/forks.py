@@ -48,10 +48,16 @@ _SETTINGS_BY_FORK = {
         "Accuracy": "min_is_better",
         "BatchNorm": "disable_mean disable_variance",
         "CenterLoss": "distance_type",
+        "Dropout": "sqrt_scale",
+        "ImageData": "balance_by balance_class face_mirror face_point_num face_transform label_cut_end "
+        "label_cut_start max_aspect_ratio max_random_scale max_random_shift max_rotate_angle max_shear_ratio "
+        "min_random_scale",
+        "MemoryData": "transpose",
+        "Parameter": "blob_filler",
         "Scale": "min_value max_value",
         "Softmax": "class_weight cutting_point hard_mining_label hard_ratio label_smooth_factor normalize_type",
         "Solver": "clamp_weights_lower clamp_weights_upper clip_weights",
-        "Transformation": "center_crop erase_ratio",
+        "Transformation": "aspect_max aspect_min center_crop erase_ratio scale_max scale_min",
     },
     _DEEPLAB: {
         "BatchNorm": "update_global_stats",
@@ -64,6 +70,8 @@ _SETTINGS_BY_FORK = {
         "BatchNorm": "relu stats_batch_size",
         "Concat": "per_fla_fuse",
         "Convolution": "coeff fusion_type negative_slope relu",
+        "Data": "side",
+        "Filler": "scale",
         "ImageData": "min_height min_width",
         "InnerProduct": "negative_slope relu",
         "Net": "bn_stats_batch_size compile_net_state",
@@ -94,13 +102,16 @@ _SETTINGS_BY_FORK = {
     },
     _TSN: {
         "Convolution": "dilation_h dilation_w",
-        "Transformation": "fix_crop is_flow max_distort more_fix_crop multi_scale scale_ratios",
+        "Transformation": "fix_crop is_flow max_distort more_fix_crop multi_scale original_image scale_ratios stride "
+        "upper_height upper_size upper_width",
     },
     _VIDEO: {"MemoryData": "length"},
     _YOLO: {
         "AnnotatedData": "difficult_label_warmup seg_resize_height seg_resize_width seg_scales single_class "
         "train_diffcult yolo_data_jitter yolo_data_type",
-        "Transformation": "cvt_bgr2rgb enable_classf_aug",
+        "Transformation": "apply_probability contrast_brightness_adjustment cvt_bgr2rgb debug_params "
+        "enable_classf_aug max_brightness_shift max_color_shift max_contrast max_rotation_angle max_scaling_factor "
+        "max_smooth min_contrast min_scaling_factor min_side min_side_max min_side_min smooth_filtering",
     },
     "CTPN (tianzhi0549/CTPN)": {"BN": "axis decay moving_average var_eps"},
 }

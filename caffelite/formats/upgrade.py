@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from caffelite.errors import CaffeError, located, require, suggestion
 from caffelite.formats.normalisations import spell_out_normalisations
+from caffelite.formats.vendors import spell_out_engines
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter, V0LayerParameter, V1LayerParameter
 from caffelite.support.log import log
 
@@ -71,6 +72,7 @@ def upgrade_net(net: NetParameter, places: list[str], input_place: str) -> list[
     with located(input_place):
         if _add_input_layer(net):
             places = [input_place, *places]
+    spell_out_engines(net)
     spell_out_normalisations(net)
     for layer in net.layer:
         if layer.type == "BatchNorm" and len(layer.param) == 3:

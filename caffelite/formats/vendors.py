@@ -23,6 +23,16 @@ def _idle_names(message: Message) -> Iterator[str]:
                 yield from _idle_names(inner)
 
 
+def spell_out_engines(net: NetParameter) -> None:
+    """The one engine setting with an effect: under Intel's engines, a BatchNorm has its own scale and bias."""
+    for layer in net.layer:
+        settings = layer.batch_norm_param
+        if layer.type == "BatchNorm" and not settings.HasField("use_weight_bias"):
+            named = (layer.engine or net.engine).startswith("MKL")
+            if settings.engine in _INTEL_ENGINES if settings.engine else named:
+                settings.use_weight_bias = True
+
+
 def note_idle_settings(message: Message, source: str) -> None:
     """One log line for all such settings of a net or a solver."""
     if names := sorted(set(_idle_names(message))):

@@ -33,6 +33,22 @@ def test_vendors_settings_change_nothing_and_take_one_line(tmp_path, capsys):
     assert tuned[1] == ["conv_algorithm, default_forward_type, engine, forward_math, mem_param, quantization_param"]
 
 
+@pytest.mark.parametrize(
+    ("net", "own", "after", "blobs"),
+    [
+        ('engine: "MKLDNN:CPU"', "", "", 5),
+        ("", 'engine: "MKL2017"', "", 5),
+        ("", "batch_norm_param { engine: MKL2017 }", "", 5),
+        ('engine: "MKLDNN"', "batch_norm_param { engine: CAFFE }", "", 3),
+        ('engine: "MKLDNN"', "batch_norm_param { use_weight_bias: false }", "", 3),
+        ('engine: "MKLDNN"', "", 'layer { name: "s" type: "Scale" bottom: "n" top: "n" }', 3),
+    ],
+)
+def test_intels_engines_give_batch_norm_a_scale(net, own, after, blobs):
+    text = PLAIN % (net, "", "") + f'layer {{ name: "n" type: "BatchNorm" bottom: "c" top: "n" {own} }} {after}'
+    assert len(caffelite.Net(parse_net(text, "net"), caffelite.TEST).params["n"]) == blobs
+
+
 def test_a_solver_may_list_gpus(tmp_path, capsys):
     (tmp_path / "net").write_text(PLAIN % ("", "", ""))
     (tmp_path / "solver").write_text('net: "net" base_lr: 1 lr_policy: "fixed"\n device_id: [0, 1]\nrichness: 200')

@@ -44,7 +44,7 @@ def _boxes(settings: PriorBoxParameter, fork: str) -> list[Box]:
     require(len(large) in (0, len(small)), f"there are {len(large)} max_size values for {len(small)} of min_size")
     require(all(a < b < math.inf for a, b in zip(small, large)), "each max_size must be above its min_size")
     if fork not in ("opencv", "textboxes"):  # SSD cuts sizes to whole numbers
-        small, large = ([math.floor(size) for size in sizes] for sizes in (small, large))
+        small, large = ([size // 1 for size in sizes] for sizes in (small, large))
     boxes: list[Box] = []
     for index, side in enumerate(small):
         if fork == "faceboxes":
