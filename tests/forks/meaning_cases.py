@@ -21,6 +21,13 @@ for settings in (
     body = layer("PriorBox", "map image", "y", f"prior_box_param {{ {settings} variance: 0.1 }}")
     CASES.add("opencv-PriorBox", GRID, body, fork="opencv", oracle=opencv)
 
+# The offsets move some boxes out of the image.
+body = layer("PriorBox", "map image", "priors", "prior_box_param { min_size: 40 variance: 0.2 }", "priors")
+settings = "detection_output_param { num_classes: 2 code_type: CENTER_SIZE nms_param { nms_threshold: 0.3 } }"
+body += layer("DetectionOutput", "loc conf priors", "y", settings)
+HEADS = {**GRID, "loc": (1, 96), "conf": (1, 48)}
+CASES.add("textboxes-DetectionOutput", HEADS, body, feeds={"conf": "unit"}, fork="textboxes")
+
 
 def convolution(kind, bottom, top, window):
     return layer(kind, bottom, top, f"convolution_param {{ num_output: 2 {window} }}", top)
