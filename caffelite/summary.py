@@ -80,6 +80,8 @@ def _source_shapes(layer: LayerParameter, inputs: Mapping[str, Sequence[int]]) -
         first = first or _implied_shape(layer, error)
         shapes = [first[:1]] * len(layer.top)
     shapes = [first, *([*first[:1], *shape[1:]] for shape in shapes[1:])] if first else shapes
+    if first and layer.type == "AnnotatedData":  # its labels are one list of objects for the whole batch
+        shapes = [first, (1, 1, first[0], 8)]
     return [inputs.get(name, shape) for name, shape in zip(layer.top, shapes)]
 
 
@@ -94,7 +96,8 @@ def _opened_shapes(layer: LayerParameter) -> list[Sequence[int]]:
 
 def _implied_shape(layer: LayerParameter, cause: Exception) -> Shape:
     transform, images = layer.transform_param, layer.image_data_param
-    height, width = transform.crop_size or images.new_height, transform.crop_size or images.new_width
+    height = transform.crop_size or transform.crop_h or transform.resize_param.height or images.new_height
+    width = transform.crop_size or transform.crop_w or transform.resize_param.width or images.new_width
     batch = (settings_with(layer, "batch_size") or layer.data_param).batch_size
     if not (batch and height and width):
         remedy = f"--input {layer.top[0]}={batch or 'N'},C,H,W"
