@@ -136,7 +136,7 @@ def convert(net: Net, sized: Collection[str] = ()) -> tuple[Graph, onnx.ModelPro
     """The graph, and the rest of the model. The `sized` inputs keep their height and width."""
     _refuse_inexpressible(net)
     declared = {
-        (name, axis): size
+        (name, axis): size or 1
         for name in net.inputs
         for axis, size in enumerate(_declared(net, name))
         if axis == 0 or (axis > 1 and len(_declared(net, name)) > 3 and name not in sized)

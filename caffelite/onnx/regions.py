@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -15,16 +16,23 @@ from caffelite.onnx.graph import FLOAT, LayerWriter, converts
 from caffelite.onnx.suppression import listed, picked, some_offsets, suppressed
 
 
-def _regions(writer: LayerWriter) -> str:
+def _some_regions(scale: float, random: np.random.Generator, shape: Shape) -> Array:
+    corners = np.sort(random.uniform(0, 16 / scale, (shape[0], 2, 2)), axis=1).reshape(-1, 4)
+    return np.insert(corners, 0, 0, axis=1).reshape(shape)
+
+
+def _regions(writer: LayerWriter, scale: float) -> str:
     """[R, 5]"""
     writer.graph.indices.add(writer.inputs[1])
-    writer.jumps()
+    is_given = any(writer.inputs[1] == value for value, _ in writer.graph.inputs.values())
+    writer.jumps(None, partial(_some_regions, scale) if is_given else None)
     return writer.reshape(writer.inputs[1], -1, 5)
 
 
 @converts("ROIPooling")
 def roi_pooling(writer: LayerWriter, layer: ROIPooling) -> str:
-    return writer.op("MaxRoiPool", writer.x, _regions(writer), pooled_shape=layer.size, spatial_scale=layer.scale)
+    regions = _regions(writer, layer.scale)
+    return writer.op("MaxRoiPool", writer.x, regions, pooled_shape=layer.size, spatial_scale=layer.scale)
 
 
 def _shares(writer: LayerWriter, layer: PSROIPooling, first: str, last: str, length: int) -> str:
@@ -43,7 +51,8 @@ def _shares(writer: LayerWriter, layer: PSROIPooling, first: str, last: str, len
 @converts("PSROIPooling")
 def psroi_pooling(writer: LayerWriter, layer: PSROIPooling) -> str:
     """ONNX has no such operator. The mean across a bin is a product of matrices, and that down it a weighted sum."""
-    op, (count, _, height, width), bins, regions = writer.op, writer.bottoms[0], layer.size[0], _regions(writer)
+    op, (count, _, height, width), bins = writer.op, writer.bottoms[0], layer.size[0]
+    regions = _regions(writer, layer.scale)
     images, left, top, right, bottom = (op("Gather", regions, column, axis=1) for column in range(5))
     x = writer.reshape(writer.x, 0, layer.outputs * bins, bins, -1)
     x = writer.reshape(op("Transpose", x, perm=[2, 0, 1, 3]), bins, -1, width)

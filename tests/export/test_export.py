@@ -13,7 +13,6 @@ from caffelite.cli import main
 from caffelite.onnx.model import CONVERTERS
 
 INPUT = 'input: "x" input_shape { dim: [10, 3, 4, 4] }\n'
-DETECTION = "detection_output_param { num_classes: 2 confidence_threshold: 0.5 code_type: CENTER_SIZE }"
 DENSE = layer("InnerProduct", settings='inner_product_param { num_output: 2 weight_filler { type: "xavier" } }')
 
 
@@ -126,6 +125,7 @@ def test_a_file_is_replaced_only_with_force(export, tmp_path):
     [
         (layer("EuclideanLoss", "x x"), None, 'net.prototxt:2: layer "l": the export has no ONNX form'),
         (layer("Dropout", settings="dropout_param { sample_weights_test: true }"), None, "at random"),
+        (layer("SeLuDropout", settings="phase: TRAIN"), None, "at random"),
         (DENSE, None, "give its weights file"),
         (DENSE + DENSE.replace('"l"', '"new"').replace('"y"', '"z"'), "net.caffemodel", '"new" has no weights'),
     ],
@@ -154,15 +154,32 @@ def test_the_check_runs_at_a_second_size(export, monkeypatch):
     assert status == 1 and '"y" is (1, 3, 9, 12), but (1, 3, 8, 11)' in text
 
 
-def test_the_check_sees_boxes_where_the_image_has_none(export, monkeypatch):
-    layers = (
+def blind_detector(settings=""):
+    """Its scores are all 0, and are an output too."""
+    settings += " num_classes: 2 confidence_threshold: 0.5 code_type: CENTER_SIZE"
+    return (
         layer("PriorBox", "x x", "priors", "prior_box_param { min_size: [2, 3, 4] }")
         + layer("Tile", "x", "offsets", "tile_param { tiles: 4 }")
         + layer("Power", "x", "zeros", "power_param { scale: 0 }")
         + layer("Tile", "zeros", "scores", "tile_param { tiles: 2 }")
+        + layer("DetectionOutput", "offsets scores priors", "y", f"detection_output_param {{ {settings} }}")
         + layer("ReLU", "scores", "also")
-        + layer("DetectionOutput", "offsets scores priors", "y", DETECTION)
     )
+
+
+def test_the_check_saves_no_detections(export, tmp_path):
+    (tmp_path / "results").mkdir()
+    (tmp_path / "sizes.txt").write_text("photo 10 10\n")
+    (tmp_path / "labels.txt").write_text('item { name: "none" label: 0 } item { name: "thing" label: 1 }')
+    files = 'output_directory: "results" name_size_file: "sizes.txt" label_map_file: "labels.txt"'
+    assert export(blind_detector(f'save_output_param {{ output_format: "VOC" {files} }}'), weights=None)[0] == 0
+    assert not any((tmp_path / "results").iterdir())
+    caffelite.Net("net.prototxt", caffelite.TEST).forward()
+    assert any((tmp_path / "results").iterdir())
+
+
+def test_the_check_sees_boxes_where_the_image_has_none(export, monkeypatch):
+    layers = blind_detector()
     assert export(layers, weights=None)[0] == 0 and declared()["y"] == [1, 1, "detections", 7]
     convert = CONVERTERS["DetectionOutput"]
 

@@ -40,6 +40,7 @@ CASES = [
     case("BN", "bn_param { bn_mode: LEARN }", "y mean variance"),
     case("Normalize", "normalize_param { }", x=(5,)),
     case("Normalize", 'normalize_param { normalize_type: "L1" }', "y norms"),
+    case("InnerProduct", "inner_product_param { num_output: 3 normalize: true }", x=(5,)),
     case("DenseBlock", "denseblock_param { numTransition: 2 growthRate: 3 }"),
     case("DenseBlock", "denseblock_param { numTransition: 2 growthRate: 2 use_BC: true }"),
     case("Transpose", "transpose_param { dim: [3, 0, 2, 1] }"),
@@ -199,6 +200,11 @@ CASES = [
     *(
         case("PriorBox", f'fork: "{fork}" prior_box_param {{ min_size: [32.5, 64] }}', x=IMAGE, image=(3, 90, 70))
         for fork in ("textboxes", "faceboxes", "opencv")
+    ),
+    case(
+        "PriorBox",
+        "prior_box_param { width: [2, 3] height: [4, 1] offset_w: [0, 1] offset_h: [1, 0.5] }",
+        bottoms="x x",
     ),
     case("LSTM", "recurrent_param { num_output: 4 }", **STEPS),
     case("Lstm", "lstm_param { num_output: 4 }", x=(3, 5)),
