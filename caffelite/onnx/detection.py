@@ -103,5 +103,6 @@ def detection_output(writer: LayerWriter, layer: DetectionOutput) -> str:
     if layer.keep_top_k is not None:
         best, places = writer.ops("TopK", 2, kept, [least(layer.keep_top_k, classes * count)])
         kept = op("ScatterElements", op("Expand", -math.inf, op("Shape", kept)), places, best, axis=1)
+    boxes = op("Clip", boxes, 0.0, 1.0) if layer.message.fork == "textboxes" else boxes
     labels = op("Expand", layer.labels[:, None] * 1.0, op("Shape", scores))
     return detections(writer, kept, layer.threshold, classes * count, (labels, 1), (scores, 1), (boxes, 4))

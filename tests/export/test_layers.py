@@ -302,19 +302,20 @@ def test_recurrent_state(text, shapes, runtime, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "sets", "more"),
+    ("settings", "sets", "more", "fork"),
     [
-        ("code_type: CENTER_SIZE keep_top_k: 9 nms_param { top_k: 20 }", 1, {}),
-        ("code_type: CENTER_SIZE clip: true background_label_id: -1", 1, {}),
-        ("code_type: CORNER_SIZE share_location: false background_label_id: 1 keep_top_k: 30", 3, {}),
-        ("code_type: CORNER variance_encoded_in_target: true", 1, {}),
-        ("code_type: CENTER_SIZE normalized_bbox: false clip: true", 1, {"x": 1}),
-        ("code_type: CENTER_SIZE objectness_score: 0.2", 1, {"objectness": 6}),
-        ("code_type: CENTER_SIZE objectness_score: 0.2 keep_top_k: 20", 1, {"objectness": 6, "first": 12}),
+        ("code_type: CENTER_SIZE keep_top_k: 9 nms_param { top_k: 20 }", 1, {}, "ssd"),
+        ("code_type: CENTER_SIZE clip: true background_label_id: -1", 1, {}, "ssd"),
+        ("code_type: CORNER_SIZE share_location: false background_label_id: 1 keep_top_k: 30", 3, {}, "ssd"),
+        ("code_type: CORNER variance_encoded_in_target: true", 1, {}, "ssd"),
+        ("code_type: CENTER_SIZE", 1, {}, "textboxes"),
+        ("code_type: CENTER_SIZE normalized_bbox: false clip: true", 1, {"x": 1}, "ssd"),
+        ("code_type: CENTER_SIZE objectness_score: 0.2", 1, {"objectness": 6}, "ssd"),
+        ("code_type: CENTER_SIZE objectness_score: 0.2 keep_top_k: 20", 1, {"objectness": 6, "first": 12}, "ssd"),
     ],
 )
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_detections(settings, sets, more, runtime, tmp_path):
+def test_detections(settings, sets, more, fork, runtime, tmp_path):
     channels = {"x": 1, "offsets": 12 * sets, "scores": 9} | more
     flat = {name: name if name == "x" else f"flat_{name}" for name in channels}
     text = layer("PriorBox", "x x", "priors", "prior_box_param { min_size: 2 aspect_ratio: 2 }")
@@ -322,7 +323,7 @@ def test_detections(settings, sets, more, runtime, tmp_path):
     text += layer(
         "DetectionOutput",
         " ".join(["flat_offsets flat_scores priors", *map(flat.get, more)]),
-        settings=f"detection_output_param {{ num_classes: 3 confidence_threshold: 0.5 {settings} }}",
+        settings=f'fork: "{fork}" detection_output_param {{ num_classes: 3 confidence_threshold: 0.5 {settings} }}',
     )
     shapes = {name: (count, 4, 5) for name, count in channels.items()}
     nothing = random_feed(shapes, 2) | {"scores": np.zeros((2, 9, 4, 5), np.float32)}
