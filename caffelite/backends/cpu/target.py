@@ -58,7 +58,9 @@ class Target:
 
     @property
     def has_bf16(self) -> bool:
-        return ("+avx512bf16" if self.native is AVX512 else "+bf16") in self.features.split(",")
+        if self.is_x86:
+            return self.native is AVX512 and "+avx512bf16" in self.features.split(",")
+        return self.cpu.startswith(("neoverse-v", "neoverse-n2", "neoverse-n3"))  # LLVM lists few of Arm's features
 
 
 def _level2_floats() -> int:
@@ -87,7 +89,7 @@ LANES, TILE_ROWS, TILE_VECTORS = (
 PANEL = TILE_VECTORS * LANES  # columns of a tile
 LINE = 16  # floats in a cache line
 LEVEL2 = TARGET.level2
-# These cores issue a dot product of bfloat16 pairs as often as a multiply-add. Others that have one gain nothing by it.
+# These cores issue a dot product of bfloat16 pairs as often as a multiply-add. Later Xeons do so only half as often.
 PAIRS_ARE_QUICKER = TARGET.has_bf16 and TARGET.cpu.startswith(("znver", "neoverse", "cooperlake"))
 
 
@@ -120,3 +122,10 @@ def tasks_for(units: int, cycles: float, per_thread: int = 4) -> int:
 
 def describe() -> str:
     return f"{TARGET.cpu} CPU, vectors of {LANES} floats, {cores.threads} thread{'s' * (cores.threads > 1)}"
+
+
+def describe_bf16() -> str:
+    if PAIRS_ARE_QUICKER:
+        return "bf16: products use this CPU's bf16 instructions"
+    reason = "its bf16 instructions are no quicker" if TARGET.has_bf16 else "caffelite uses no bf16 instructions on it"
+    return f"bf16: halves the weights of layers that are bound by memory; the rest runs in float32, since {reason}"

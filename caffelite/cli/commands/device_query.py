@@ -1,4 +1,4 @@
-"""Describe the processor that nets run on: its model, vector width and threads.
+"""Describe the processor that nets run on: its model, vector width and threads, and what bf16 does on it.
 
 Example:
   caffelite device_query
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import argparse
 
-from caffelite.backends.cpu.target import describe
+from caffelite.backends.cpu.target import describe, describe_bf16
 from caffelite.support.runtime import set_mode_gpu
 
 
@@ -20,3 +20,4 @@ def run(args: argparse.Namespace) -> None:
     if args.gpu:
         set_mode_gpu()
     print(describe())
+    print(describe_bf16())
