@@ -17,6 +17,7 @@ from caffelite.formats.prototxt import NetFile, net_from_message, read_net, with
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import write_weights, write_weights_hdf5
 from caffelite.graph.phases import net_state
+from caffelite.ir.operations import Precision
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter
 from caffelite.support.log import log
 
@@ -27,6 +28,7 @@ class Net:
     `model` may also be a NetParameter. `inputs` gives shapes to blobs that the file reads but does not declare.
     With `observable=False`, passes keep only the outputs and what `forward(blobs=...)` names, to save memory.
     `fork` names the fork that the file was written for, where a layer type has several meanings.
+    With `precision="bf16"`, products round their operands to bfloat16 wherever that is quicker.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Net:
         inputs: Mapping[str, Sequence[int]] | None = None,
         observable: bool = True,
         fork: str | None = None,
+        precision: Precision = "float32",
     ) -> None:
         if arguments and isinstance(arguments[0], (str, bytes, os.PathLike)):
             weights, arguments = arguments[0], arguments[1:]
@@ -48,7 +51,7 @@ class Net:
         phase, level, stages, weights = [*arguments, *settings[len(arguments) :]]
         file = net_file(network_file, fork)
         self.engine = engine = Engine(file, net_state(file.message, phase, level, stages), inputs or {}, observable)
-        self.name, self.phase = file.message.name, phase
+        self.name, self.phase, self.precision = file.message.name, phase, precision
         self.layers: list[Any] = [instance.layer.public for instance in engine.instances]
         self.blobs: OrderedDict[str, Blob] = OrderedDict(engine.blobs)
         self.params: OrderedDict[str, BlobVec] = OrderedDict(
@@ -59,6 +62,15 @@ class Net:
         self._hinted = file.message.force_backward
         if weights is not None:
             self.copy_from(weights)
+
+    @property
+    def precision(self) -> Precision:
+        """A change takes effect with the next forward pass."""
+        return self.engine.precision
+
+    @precision.setter
+    def precision(self, precision: Precision) -> None:
+        self.engine.precision = precision
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name} {self.blobs[name].shape}" for name in self.inputs) or "data"

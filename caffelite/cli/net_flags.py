@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from caffelite.support import runtime
 
@@ -19,11 +19,33 @@ def add_fork_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fork", help="the fork that the net was written for, such as hed, textboxes or faceboxes")
 
 
-def add_net_flags(parser: argparse.ArgumentParser) -> None:
+def add_precision_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bf16"],
+        default="float32",
+        help="bf16 rounds the operands of products, which is quicker on some processors (default: float32)",
+    )
+
+
+def add_net_flags(parser: argparse.ArgumentParser, runs: bool = True) -> None:
     parser.add_argument("--stage", type=comma_list, default=[], help="the net's stages, separated by commas")
     parser.add_argument("--level", type=int, help="the net's level")
     add_fork_flag(parser)
     parser.add_argument("--gpu", help="accepted; nets run on the CPU")
+    if runs:
+        add_precision_flag(parser)
+
+
+def net_options(args: argparse.Namespace) -> dict[str, Any]:
+    """What `add_net_flags` gathered, as keywords for `Net`. Commands read few blobs, so passes need not keep all."""
+    return {
+        "level": args.level,
+        "stages": args.stage,
+        "fork": args.fork,
+        "precision": args.precision,
+        "observable": False,
+    }
 
 
 def note_device(args: argparse.Namespace) -> None:
@@ -68,8 +90,7 @@ def add_deploy_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def deployed_net(args: argparse.Namespace) -> Net:
-    from caffelite.net import Net, net_file
+    from caffelite.net import Net
     from caffelite.proto.caffe_pb2 import TEST
 
-    file = net_file(args.model, args.fork)
-    return Net(file, TEST, args.level, args.stage, args.weights, inputs=dict(args.input), observable=False)
+    return Net(args.model, TEST, weights=args.weights, inputs=dict(args.input), **net_options(args))

@@ -277,6 +277,9 @@ class Net:
         """Nets run on the CPU. Asking for another device is no error, since programs do so whatever the machine."""
         if device := constants.OTHER_TARGETS.get(targetId):
             _say_it_runs_on_the_cpu(device)
+        with self._turns.lock:
+            self._runner.precision = "bf16" if targetId == constants.DNN_TARGET_CPU_FP16 else "float32"
+            self._runner.configure()
 
     def setHalideScheduler(self, scheduler: str) -> None:
         """Accepted and ignored, as in an OpenCV without Halide."""

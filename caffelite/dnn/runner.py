@@ -20,6 +20,7 @@ from caffelite.formats.weights import StoredLayer, read_weights
 from caffelite.graph.fork_weights import rearranged
 from caffelite.graph.weights import load_weights, pair_by_name
 from caffelite.graph.wiring import LayerInstance
+from caffelite.ir.operations import Precision
 from caffelite.layers import layer_class
 from caffelite.layers.detection.output import DetectionOutput
 from caffelite.support.log import quiet
@@ -49,6 +50,7 @@ class Runner:
     def __init__(self, graph: Graph, weights: str | bytes | None) -> None:
         self.graph, self.turns, self.given = graph, Turns(), Inputs()
         self.uses_winograd = True
+        self.precision: Precision = "float32"
         self.engine: Engine | None = None
         self._instances: dict[Node, LayerInstance] = {}
         self._requests: dict[tuple[tuple[str, ...], bool], tuple[list[list[Output]], int]] = {}
@@ -71,6 +73,7 @@ class Runner:
         """Give the engine the settings that the program has chosen. Each new engine gets them too."""
         if self.engine:
             self.engine.require_exact_windows(not self.uses_winograd)
+            self.engine.precision = self.precision
 
     def _build(self) -> Engine:
         shapes = self.graph.input_shapes({name: blob.shape for name, blob in self.given.blobs.items()})

@@ -16,6 +16,7 @@ from typing import Any
 from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path
+from caffelite.ir.operations import Precision
 from caffelite.layers import traits_of, types_with
 from caffelite.layers.traits import Trait
 from caffelite.methods.feeding import FedSolver, Samples, collect, forward_each, in_batches
@@ -94,7 +95,7 @@ class Experiment:
     """Trains variants of a solver's net, and scores them on the samples of its first test."""
 
     @_quietly()
-    def __init__(self, solver: SolverSource, seeds: int) -> None:
+    def __init__(self, solver: SolverSource, seeds: int, precision: Precision = "float32") -> None:
         require(seeds >= 1, f"seeds is {seeds}; it must be at least 1")
         settings = load_settings(solver)
         self.source, self.settings = settings.source, settings.message
@@ -103,6 +104,7 @@ class Experiment:
             require(self.settings.max_iter, "max_iter is missing; it is the length of each of the study's runs")
             require(sum(self.settings.test_iter[:1]) > 0, "a study needs a test net; set test_iter and test_interval")
         net, test_nets = build_nets(Settings(self.settings, settings.path), observable=False)
+        self.precision = net.precision = precision  # which the net checks
         self.name, self.train, self.test = net.name, Side(net), Side(test_nets[0])
         first_seed = self.settings.random_seed if self.settings.random_seed >= 0 else 1
         self.seeds = range(first_seed, first_seed + seeds)
@@ -115,18 +117,19 @@ class Experiment:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the solver, the nets, the test samples and the first training batch."""
+        """Changes with the solver, the nets, the precision, the test samples and the first training batch."""
         layers = [layer for side in (self.train, self.test) for layer in (*side.sources, *side.layers)]
         arrays = [*self.test_samples.values(), *next(self.train.stream(0)).values()]
         return digest(
             *(message.SerializeToString(deterministic=True) for message in (self.settings, *layers)),
             *(hashlib.sha256(array.data).digest() for array in arrays),
+            *([] if self.precision == "float32" else [self.precision.encode()]),
         )
 
     def solver(self, layers: Layers, batches: Iterator[Samples], seed: int, **changes: Any) -> FedSolver:
         settings = copy.deepcopy(self.settings)
         settings.MergeFrom(SolverParameter(random_seed=seed, **changes))
-        return FedSolver(settings, assemble(self.name, self.train.shapes, layers), batches)
+        return FedSolver(settings, assemble(self.name, self.train.shapes, layers), batches, self.precision)
 
     def scoring_net(self, trained: Net, layers: Layers) -> Net:
         """A net of these test layers that gives probabilities, on the very weights of the trained one."""
@@ -135,7 +138,7 @@ class Experiment:
         last = LayerParameter(name=self.probabilities, type=kind, bottom=[self.test.scores], top=[self.probabilities])
         layers = [*needed_for(layers, last.bottom), last]
         inputs = {name: self.test.shapes[name] for name in read_from_outside(layers)}
-        net = Net(assemble(self.name, inputs, layers), TEST, observable=False)
+        net = Net(assemble(self.name, inputs, layers), TEST, observable=False, precision=self.precision)
         net.share_with(trained)
         return net
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from caffelite.blob import Array
 from caffelite.errors import require
+from caffelite.ir.operations import Precision
 from caffelite.layers.base import overwrite
 from caffelite.layers.labels import class_indices
 from caffelite.net import Net
@@ -111,13 +112,15 @@ def score(probabilities: Array, labels: Array) -> Score:
 class FedSolver(Solver):
     """Trains a net of Input blobs on a stream of batches. It neither tests, logs losses nor writes snapshots."""
 
-    def __init__(self, settings: SolverParameter, net: NetParameter, batches: Iterator[Samples]) -> None:
+    def __init__(
+        self, settings: SolverParameter, net: NetParameter, batches: Iterator[Samples], precision: Precision = "float32"
+    ) -> None:
         message = SolverParameter()
         message.CopyFrom(settings)
         for field in NOT_FOR_FED_NETS:
             message.ClearField(field)  # type: ignore[arg-type]
         message.net_param.CopyFrom(net)
-        super().__init__(message, observable=False)
+        super().__init__(message, observable=False, precision=precision)
         self._batches = batches
 
     def _forward(self, aloud: bool = False) -> float:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from caffelite.errors import CaffeError
+from caffelite.ir.operations import Precision
 from caffelite.net import Net
 from caffelite.net_spec import NetSpec
 from caffelite.net_spec import layers as L
@@ -60,12 +61,12 @@ def warm_model(net: Net) -> None:
             net.forward()
 
 
-def warm_common_kernels() -> Iterator[None]:
+def warm_common_kernels(precision: Precision = "float32") -> Iterator[None]:
     """Yields after each net, for a progress bar."""
     for (batch, side), normalised, observable in itertools.product(SIZES, (False, True), (False, True)):
-        Net(_net(batch, side, normalised, trains=False), TEST, observable=observable).forward()
+        Net(_net(batch, side, normalised, trains=False), TEST, observable=observable, precision=precision).forward()
         net = _net(batch, side, normalised, trains=True)
         settings = SolverParameter(net_param=net, base_lr=0.01, momentum=0.9, weight_decay=1e-4, lr_policy="fixed")
         settings.solver_mode = SolverParameter.CPU
-        get_solver(settings, observable=observable).step(1)
+        get_solver(settings, observable=observable, precision=precision).step(1)
         yield

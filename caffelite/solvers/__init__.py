@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from caffelite.ir.operations import Precision
 from caffelite.solvers.settings import SolverSource, load_settings
 from caffelite.solvers.solver import Solver
 
@@ -33,9 +34,9 @@ class AdamSolver(Solver):
 _CLASSES = {kind.type: kind for kind in Solver.__subclasses__()}
 
 
-def get_solver(solver_file: SolverSource, *, observable: bool = True, fork: str | None = None) -> Solver:
+def get_solver(
+    solver_file: SolverSource, *, observable: bool = True, fork: str | None = None, precision: Precision = "float32"
+) -> Solver:
     """The solver of the type that the file names. `fork` is that of its nets."""
     settings = load_settings(solver_file)
-    if fork:
-        settings.message.fork = fork
-    return _CLASSES.get(settings.message.type, Solver)(settings, observable=observable)
+    return _CLASSES.get(settings.message.type, Solver)(settings, observable=observable, fork=fork, precision=precision)

@@ -15,6 +15,7 @@ from google.protobuf import text_format
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.solver_state import SolverSnapshot
 from caffelite.formats.text import PathLike
+from caffelite.ir.operations import Precision
 from caffelite.layers.faces import rescales_weights
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
@@ -48,7 +49,14 @@ class Solver:
 
     type: ClassVar[str] = ""
 
-    def __init__(self, solver_file: SolverSource, *, observable: bool = True, fork: str | None = None) -> None:
+    def __init__(
+        self,
+        solver_file: SolverSource,
+        *,
+        observable: bool = True,
+        fork: str | None = None,
+        precision: Precision = "float32",
+    ) -> None:
         self._group = group = join_group()
         settings = load_settings(solver_file)
         self.param = param = settings.message
@@ -67,6 +75,8 @@ class Solver:
         else:
             group.share_seed()
         self.net, self.test_nets = build_nets(settings, observable or param.debug_info)
+        for net in (self.net, *self.test_nets):
+            net.precision = precision
         group.divide(self.net, self.test_nets)
         self.iter = 0
         self.test_scores: list[Scores] = [{} for _ in self.test_nets]  # each test net's mean outputs at its last test

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 
 from caffelite.cli.flags import add_force
-from caffelite.cli.net_flags import add_net_flags, comma_list, note_device
+from caffelite.cli.net_flags import add_net_flags, comma_list, net_options, note_device
 from caffelite.support.log import log
 
 
@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> None:
 
     args.gpu = args.gpu or args.mode == "GPU"
     note_device(args)
-    net = Net(args.model, TEST, args.level, args.stage, args.weights, observable=False, fork=args.fork)
+    net = Net(args.model, TEST, weights=args.weights, **net_options(args))
     extract_features(net, args.blobs, args.databases, args.batches, args.backend, args.force)
     log.info("Successfully extracted the features!")

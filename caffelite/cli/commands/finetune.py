@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 PASSED_ON = (
     "model weights data output keep freeze epochs batch_size lr validation mirror seed "
-    "mean scale rgb resize level force"
+    "mean scale rgb resize level precision force"
 )
 
 

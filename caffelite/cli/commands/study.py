@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 
+from caffelite.cli.net_flags import add_precision_flag
 from caffelite.support.escaping import printable
 
 DROPOUT = "train without dropout, with weight decay, with dropout, and with dropout and max-norm"
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         study.add_argument("--solver", required=True, help="the solver of a classification net, with a test net")
         study.add_argument("--output", default=f"{name}-study", help="the report's folder (default: %(default)s)")
         study.add_argument("--seeds", type=int, default=3, help="how often to repeat each run (default: 3)")
+        add_precision_flag(study)
         study.add_argument("--force", action="store_true", help="write into a folder that holds something else")
     dropout.add_argument("--train_size", type=int, help="train on only the first so many samples")
     dropout.add_argument("--max_norm", type=float, help="the limit on all weights (default: the net's own, or 3)")
@@ -42,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from caffelite.methods.dropout.study import study_dropout
     from caffelite.methods.transfer.study import study_transfer
 
-    common = {name: getattr(args, name) for name in ("solver", "output", "seeds", "force")}
+    common = {name: getattr(args, name) for name in ("solver", "output", "seeds", "precision", "force")}
     if args.study == "dropout":
         page = study_dropout(**common, train_size=args.train_size, max_norm=args.max_norm, samples=args.samples).report
     else:

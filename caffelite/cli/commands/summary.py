@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="NET", help="the net's prototxt")
     add_input_flag(parser)
     add_phase_flag(parser, "TEST")
-    add_net_flags(parser)
+    add_net_flags(parser, runs=False)
 
 
 def run(args: argparse.Namespace) -> None:

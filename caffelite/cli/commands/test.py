@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from caffelite.cli.net_flags import add_net_flags, comma_list, note_device
+from caffelite.cli.net_flags import add_net_flags, comma_list, net_options, note_device
 from caffelite.cli.terminal import notices_only
 from caffelite.errors import require
 from caffelite.support.escaping import printable
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     require(args.weights, "--weights names no file")
     with notices_only():
         note_device(args)
-        net = Net(args.model, TEST, level=args.level, stages=args.stage, observable=False, fork=args.fork)
+        net = Net(args.model, TEST, **net_options(args))
         net.copy_from(*args.weights)
         if net.inputs:
             log.warning("Nothing feeds %s, so it is all zeros. Scoring needs a data layer.", ", ".join(net.inputs))

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from caffelite.cli.net_flags import add_input_flag, add_net_flags, add_phase_flag, comma_list, note_device
+from caffelite.cli.net_flags import add_input_flag, add_net_flags, add_phase_flag, comma_list, net_options, note_device
 from caffelite.cli.tables import format_table
 from caffelite.errors import require
 from caffelite.support.log import log
@@ -44,15 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
     require(args.iterations >= 1, f"--iterations is {args.iterations}; it must be at least 1")
     note_device(args)
-    net = Net(
-        args.model,
-        Phase.Value(args.phase),
-        args.level,
-        args.stage,
-        inputs=dict(args.input),
-        observable=False,
-        fork=args.fork,
-    )
+    net = Net(args.model, Phase.Value(args.phase), inputs=dict(args.input), **net_options(args))
     for weights in args.weights:
         net.copy_from(weights)
     for name in net.inputs[:1]:

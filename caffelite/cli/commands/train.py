@@ -87,7 +87,7 @@ def train(args: argparse.Namespace) -> Solver:
         if on_terminal:
             _keep_log(stack, Path(f"{settings.snapshot_prefix}.log"))
         note_device(args)
-        solver = get_solver(settings, observable=False)
+        solver = get_solver(settings, observable=False, precision=args.precision)
         if args.snapshot:
             solver.restore(args.snapshot)
         if on_terminal:

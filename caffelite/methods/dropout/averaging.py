@@ -37,6 +37,7 @@ class ThinnedNets:
         self._twin = Net(
             file, net.phase, net.engine.state.level, net.engine.state.stage, inputs=shapes, observable=False
         )
+        self._twin.precision = net.precision
         self._twin.share_with(net)
         instances = self._twin.engine.instances
         self._first = next(instance.index for instance in instances if instance.message.type == "Dropout")

@@ -15,6 +15,7 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
+from caffelite.ir.operations import Precision
 from caffelite.layers import traits_of
 from caffelite.layers.traits import Trait
 from caffelite.methods.dropout.averaging import ThinnedNets
@@ -84,6 +85,7 @@ def study_dropout(
     train_size: int | None = None,
     max_norm: float | None = None,
     samples: int = 50,
+    precision: Precision = "float32",
     force: bool = False,
 ) -> DropoutStudy:
     """Train the solver's net in each of the four `VARIANTS`, and write a report to `output`.
@@ -93,7 +95,7 @@ def study_dropout(
     require(samples >= 1, f"samples is {samples}; it must be at least 1")
     require(train_size is None or train_size >= 1, f"train_size is {train_size}; it must be at least 1")
     require(max_norm is None or 0 < max_norm < math.inf, f"max_norm is {max_norm}; it must be a number above 0")
-    experiment = Experiment(solver, seeds)
+    experiment = Experiment(solver, seeds, precision)
     trainer = _Trainer(experiment, train_size, max_norm, samples)
     subject = f"{experiment.fingerprint} {train_size} {max_norm}"
     report = Report(output, "Dropout study", subject=subject, force=force)

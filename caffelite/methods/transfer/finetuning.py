@@ -19,6 +19,7 @@ from caffelite.formats.atomic import atomic_path, refuse_existing
 from caffelite.formats.prototxt import NetFile, write_prototxt
 from caffelite.formats.text import PathLike
 from caffelite.graph.phases import net_state
+from caffelite.ir.operations import Precision
 from caffelite.methods.feeding import (
     FedSolver,
     Samples,
@@ -84,6 +85,7 @@ def finetune(
     level: int | None = None,
     stages: Sequence[str] | None = None,
     fork: str | None = None,
+    precision: Precision = "float32",
     force: bool = False,
     after_epoch: Callable[[Epoch], object] = lambda epoch: None,
 ) -> Finetuned:
@@ -116,7 +118,7 @@ def finetune(
     )
 
     deploy = assemble(net.name, {net.image: (1, *net.shape)}, net.for_deploying())
-    whole = Net(deploy, TEST, weights=weights, observable=False)
+    whole = Net(deploy, TEST, weights=weights, observable=False, precision=precision)
     whole.engine.unloaded.refuse_use(0, max(map(whole.engine.layer_index, net.names(keep))) + 1)
     output.mkdir(parents=True, exist_ok=True)  # a place that cannot be written fails now, not after the training
 
@@ -131,14 +133,13 @@ def finetune(
     rows = dict(zip((TRAIN, TEST), folder.split(validation, seed)))
     batch_size = min(batch_size, len(rows[TRAIN]))
     settings = _settings(lr, math.ceil(len(rows[TRAIN]) / batch_size), epochs, seed)
-    batches = (rows_of(samples, chosen) for chosen in shuffled_rows(rows[TRAIN], batch_size, seed))
+    batches: Iterator[Samples] = (rows_of(samples, chosen) for chosen in shuffled_rows(rows[TRAIN], batch_size, seed))
     shapes = {name: (batch_size, *values.shape[1:]) for name, values in samples.items()}
-    solver = FedSolver(
-        settings, assemble(net.name, shapes, layers[cut:]), _mirrored(batches, net.image, seed) if mirror else batches
-    )
+    batches = _mirrored(batches, net.image, seed) if mirror else batches
+    solver = FedSolver(settings, assemble(net.name, shapes, layers[cut:]), batches, precision)
     copy_layers(whole, solver.net, solver.net.params.keys() & net.names(keep))
     del shapes[net.label]
-    head = Net(assemble(net.name, shapes, net.for_deploying()[cut:]), TEST, observable=False)
+    head = Net(assemble(net.name, shapes, net.for_deploying()[cut:]), TEST, observable=False, precision=precision)
     head.share_with(solver.net)
 
     history = []
@@ -169,6 +170,7 @@ def _features(
 ) -> Samples:
     """Each image's label, and its values of these blobs after the prefix, which may be empty."""
     runner = Net(assemble(net.name, {net.image: (FEATURE_BATCH, *net.shape)}, prefix), TEST, observable=False)
+    runner.precision = whole.precision
     runner.share_with(whole)
     workers = Workers()
 

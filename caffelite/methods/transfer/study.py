@@ -13,6 +13,7 @@ import numpy as np
 from caffelite.blob import Array
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
+from caffelite.ir.operations import Precision
 from caffelite.methods.experiment import Experiment, Runs, seed_for
 from caffelite.methods.feeding import FedSolver, Samples, rows_of, score, size_of
 from caffelite.methods.surgery import copy_layers, freeze, weighted_layers
@@ -50,13 +51,14 @@ def study_transfer(
     seeds: int = 3,
     layers: Sequence[int] | None = None,
     classes_a: Sequence[int] | None = None,
+    precision: Precision = "float32",
     force: bool = False,
 ) -> TransferStudy:
     """Train on two halves of the classes, move the first n layers between them, and write a report to `output`.
 
     `layers` lists the values of n. Without `classes_a`, each seed splits the classes at random.
     """
-    experiment = Experiment(solver, seeds)
+    experiment = Experiment(solver, seeds, precision)
     groups = weighted_layers(experiment.train.layers, experiment.train.blob_counts)
     require(len(groups) > 1, f"{experiment.source}: the net needs at least two weighted layers")
     depths = sorted(set(layers or range(1, len(groups))))

@@ -57,7 +57,7 @@ class Twin:
         net.engine.require_weights(0, instances[-1].index + 1 if instances else 0)
         message, names = _twin_message(instances, self._sources)
         message.name = net.engine.file.source
-        self._net = Net(message, net.phase, observable=False)
+        self._net = Net(message, net.phase, observable=False, precision=net.precision)
         self._target = self._net.blobs[names[target]]
         self._inputs = [self._net.blobs[name] for name in self._net.inputs]
         self._net.engine.watch([self._target])
