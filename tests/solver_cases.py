@@ -38,7 +38,7 @@ def make_solver(settings="", net=None, **options):
     for each in (solver.net, *solver.test_nets):
         rng = np.random.default_rng(0)
         each.blobs["data"].data[...] = rng.normal(size=each.blobs["data"].shape)
-        each.blobs["label"].data[...] = rng.integers(3, size=5)
+        each.blobs["label"].data[...] = rng.integers(3, size=each.blobs["label"].shape)
     return solver
 
 

@@ -78,4 +78,4 @@ def test_device_query(capsys):
     from caffelite.backends.cpu.target import describe
 
     assert main(["device_query", "-gpu", "0"]) == 0
-    assert capsys.readouterr().out == f"{describe()}\n"
+    assert capsys.readouterr().out.startswith(f"{describe()}\nbf16: ")
