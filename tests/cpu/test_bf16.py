@@ -38,7 +38,7 @@ def in_bf16(record, *arrays):
 
 def with_scheme(scheme):
     def choose(work):
-        return scheme if scheme in algorithms.candidates(work.window, work.may_pair) else None
+        return scheme if scheme in algorithms.candidates(work.window, work.most_paired_side) else None
 
     return mock.patch.object(algorithms, "_best_scheme", choose)
 
@@ -121,13 +121,30 @@ def test_winograd_on_whole_numbers(counts, size, pad):
             np.testing.assert_array_equal(got, want)
 
 
-@pytest.mark.parametrize(("kernel", "scheme", "most"), [(1, None, 2.5), (3, None, 2.5), (3, Scheme(2, 3, True), 4.2)])
-def test_size_of_the_error(kernel, scheme, most):
-    """Rounding both operands gives a product a relative error of 2.3e-3."""
+@pytest.mark.parametrize(("kernel", "outputs", "factor"), [(1, 0, 1), (3, 0, 1), (3, 2, 1.7), (3, 3, 2.6), (3, 4, 5.1)])
+def test_size_of_the_error(kernel, outputs, factor, monkeypatch):
+    """Rounding both operands gives a product a relative error of 2.35e-3, which each scheme magnifies."""
+    monkeypatch.setitem(algorithms.MOST_PAIRED_SIDES, "local", 6)
     window = Window((kernel,) * 2, (1, 1), (0, 0), (1, 1))
-    with with_scheme(scheme):
-        for got, want in check_convolution(normal, 2, 1, 64, 48, (14, 14), window):
-            assert 2 < 1000 * np.linalg.norm(got - want) / np.linalg.norm(want) < most
+    with with_scheme(Scheme(outputs, 3, paired=True)):
+        for got, want in check_convolution(normal, 3, 1, 64, 48, (38, 38), window):
+            assert np.linalg.norm(got - want) / np.linalg.norm(want) == pytest.approx(2.35e-3 * factor, rel=0.1)
+
+
+@pytest.mark.parametrize("spike", [1e9, np.inf])
+def test_an_extreme_pixel_changes_only_its_own_windows(spike):
+    def with_spike(*shape, seed=0):
+        values = normal(*shape, seed=seed)
+        if seed == 0:
+            values[1, 3, 7, 8] = spike
+        return values
+
+    with with_scheme(Scheme(3, 3, paired=True)), np.errstate(invalid="ignore"):
+        y, _, dw = check_convolution(with_spike, 2, 1, 16, 16, (14, 14), Window((3, 3), (1, 1), (1, 1), (1, 1)))
+    for got, want in (y, dw):
+        is_ordinary = np.abs(want) < 1000
+        assert_close(got[is_ordinary], want[is_ordinary], 0.02)
+        np.testing.assert_allclose(got[~is_ordinary], want[~is_ordinary], 1e-3)
 
 
 def test_parts_are_rounded_where_they_are_made():

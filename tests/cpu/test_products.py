@@ -98,7 +98,7 @@ def test_depthwise_3x3(groups, size, stride, pad):
 def test_each_winograd_scheme(scheme, counts, size, pad):
     window = Window((scheme.kernel,) * 2, (1, 1), pad, (1, 1))
     with mock.patch.object(
-        algorithms, "_best_scheme", lambda work: scheme if algorithms.candidates(work.window, False) else None
+        algorithms, "_best_scheme", lambda work: scheme if algorithms.candidates(work.window, 0) else None
     ):
         check_convolution(*counts, size, window, tolerance=5e-5)
 

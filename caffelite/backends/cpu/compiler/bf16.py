@@ -111,5 +111,7 @@ class PairPointer(Pointer):
         bits = rounded(value).convert("zext", I32)
         for is_second in dsl.either(self.is_second > 0):
             super().store(
-                (self.load().convert("bitcast", I32) | bits << 16 if is_second else bits).convert("bitcast", F32)
+                (self.load().convert("bitcast", I32) & 0xFFFF | bits << 16 if is_second else bits).convert(
+                    "bitcast", F32
+                )
             )

@@ -16,8 +16,9 @@ from caffelite.backends.cpu.compiler.dsl import Value, loop
 from caffelite.backends.cpu.target import LANES
 from caffelite.blob import Array
 
-# Points near 1 and their inverses keep rounding errors small. Zero and infinity are always used too.
-POINTS = {4: (1,), 6: (0.75, 1.5), 8: (1, 0.5, 2)}
+# Points near 1 and their inverses keep rounding errors small. Each has its negative. Infinity is always used too,
+# and zero where the side is even.
+POINTS = {4: (1,), 5: (0.375, 1.25), 6: (0.75, 1.5), 7: (0.25, 0.875, 1.75), 8: (1, 0.5, 2)}
 
 
 class Scheme(NamedTuple):
@@ -46,7 +47,9 @@ class Transforms(NamedTuple):
 
 @cache
 def transforms(scheme: Scheme) -> Transforms:
-    points = np.array([0.0] + [sign * point for point in POINTS[scheme.side] for sign in (1, -1)])
+    points = np.array(
+        [0.0] * (1 - scheme.side % 2) + [sign * point for point in POINTS[scheme.side] for sign in (1, -1)]
+    )
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -71,14 +74,15 @@ def _combination(coefficients: Sequence[float], vectors: Sequence[Value]) -> Any
 
 def _apply(matrix: Array, vectors: list[Value], paired_rows: bool) -> list[Value]:
     """matrix @ vectors. The points come in pairs +p, -p, whose rows or columns share their even and odd halves."""
+    first = 1 - max(matrix.shape) % 2
     if paired_rows:
-        results = [_combination(matrix[0], vectors)]
-        for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2]):
+        results = [_combination(row, vectors) for row in matrix[:first]]
+        for plus, minus in zip(matrix[first:-1:2], matrix[first + 1 : -1 : 2]):
             even, odd = _combination((plus + minus) / 2, vectors), _combination((plus - minus) / 2, vectors)
             results += [even + odd, even - odd]
         return [*results, _combination(matrix[-1], vectors)]
     matrix, vectors = matrix.copy(), list(vectors)
-    for i in range(1, len(vectors) - 1, 2):
+    for i in range(first, len(vectors) - 1, 2):
         vectors[i : i + 2] = vectors[i] + vectors[i + 1], vectors[i] - vectors[i + 1]
         matrix[:, i], matrix[:, i + 1] = (matrix[:, i] + matrix[:, i + 1]) / 2, (matrix[:, i] - matrix[:, i + 1]) / 2
     return [_combination(row, vectors) for row in matrix]

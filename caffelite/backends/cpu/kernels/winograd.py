@@ -21,12 +21,12 @@ from caffelite.backends.cpu.kernels.matrices import offsets
 from caffelite.backends.cpu.kernels.tiles import Tiles, Upcoming, multiply_tiles, packed_at
 from caffelite.backends.cpu.kernels.toom_cook import Scheme, transform, transforms
 from caffelite.backends.cpu.kernels.winograd_repair import (
-    OUTPUT_LIMITS,
     Direct,
     Original,
     Screening,
     Tile,
     convolve_tile_directly,
+    output_limit,
 )
 from caffelite.backends.cpu.schedule.balance import balanced
 from caffelite.backends.cpu.schedule.calls import Call
@@ -48,9 +48,9 @@ from caffelite.ir.sizes import ceil_div, deferred, round_up
 from caffelite.ir.tensor import Tensor
 from caffelite.support import cores
 
-SCHEMES = [Scheme(2, 3), Scheme(4, 3), Scheme(6, 3), Scheme(3, 4), Scheme(5, 4), Scheme(2, 5), Scheme(4, 5)]
-# This one magnifies the operands' rounding errors 1.7 times. The next larger would do so 6 times.
-SCHEMES += [Scheme(2, 3, paired=True)]
+SCHEMES = [Scheme(*sizes) for sizes in ((2, 3), (4, 3), (6, 3), (3, 4), (5, 4), (2, 5), (4, 5), (5, 3))]
+# These magnify their operands' rounding errors 1.7, 2.6 and 5 times.
+SCHEMES += [Scheme(outputs, 3, paired=True) for outputs in (2, 3, 4)]
 MOST_BLOCK_TILES = 96
 SQUARE_CHAINS = 4  # independent sums, which hide the latency of an addition
 
@@ -284,8 +284,7 @@ def convolve(
     """`weights` is any view of [groups, outputs, channels, r, r]."""
     (groups, outputs, channels), shape, grid = weights.shape[:3], result.shape, Grid.of(result.shape, scheme)
     points = plan.derived(scheme, weights, lambda plan: _transformed_weights(plan, weights, scheme))
-    # The paired scheme's outputs depend on their own windows alone, and its errors are far above what is screened.
-    limit = 0 if accuracy == "overall" or scheme.paired else OUTPUT_LIMITS[scheme.side]
+    limit = 0 if accuracy == "overall" else output_limit(scheme)
     covered = min(kernel // stride for kernel, stride in zip(original.window.kernel, original.window.stride))
 
     def lower(fused: FusedPointwise) -> list[Call]:

@@ -51,6 +51,7 @@ class WeightGradient(NamedTuple):
     tile_offsets: Ints
     counting: Ints
     multiply: Int
+    multiply_floats: Int
 
 
 def _correlate_directly(
@@ -70,7 +71,7 @@ def _correlate_directly(
                 packed_at(panel, area, dy.count, pixel, column).store(gradients.load())
         left_operand = x.first * 4, job.counting, x.count, pixel_offsets, area  # the offsets are whole addresses
         sums = direct + tap * job.direct.point_pitch, job.direct.pitch, accumulate
-        dsl.call(job.multiply, dsl.write_record(Tiles(*left_operand, panel, area, dy.count, *sums)))
+        dsl.call(job.multiply_floats, dsl.write_record(Tiles(*left_operand, panel, area, dy.count, *sums)))
 
 
 @kernel(WeightGradient)
@@ -105,7 +106,7 @@ def correlate_tiles(job: WeightGradient, task: Value, scratch: Pointer, scheme: 
                 redone.value += 1
                 for point in loop(scheme.area):
                     for column in loop(0, channels, LANES):
-                        (row + point * job.inputs.point_pitch + column).store(dsl.zeros())
+                        (left + point * job.inputs.point_pitch + column).store(dsl.zeros())
         for point in loop(scheme.area):
             product = Tiles(
                 a=inputs + point * job.inputs.point_pitch,
@@ -159,7 +160,7 @@ def weight_gradient(
     plan: KernelPlan, x: Tensor, dy: Tensor, groups: int, pad: Shape, result: Tensor, scheme: Scheme
 ) -> None:
     """The images are channels-last."""
-    grid, taps, limit = Grid.of(dy.shape, scheme), scheme.kernel**2, 0 if scheme.paired else WEIGHT_GRADIENT_LIMIT
+    grid, taps = Grid.of(dy.shape, scheme), scheme.kernel**2
     channels, outputs = x.shape[1] // groups, dy.shape[1] // groups
     parts, blocks, block_channels, block_outputs = _cut(groups, grid.tiles, channels, outputs, scheme.area)
     partials = Tensor.empty((parts, channels * taps, groups * round_up(outputs, LANES)))
@@ -185,11 +186,12 @@ def weight_gradient(
             panels=panels,
             sums=sums,
             direct=direct,
-            screening=Screening.of(x, pad, dy.shape[2:], scheme, scheme.kernel, limit),
+            screening=Screening.of(x, pad, dy.shape[2:], scheme, scheme.kernel, WEIGHT_GRADIENT_LIMIT),
             partials=partials,
             tile_offsets=offsets((block_tiles,), (inputs.pitch,)),
             counting=offsets((block_channels,), (1,)),
             multiply=multiply_tiles.address(False, scheme.paired),
+            multiply_floats=multiply_tiles.address(False, False),
         )
         scratch = direct.start + taps * direct.point_pitch + scheme.outputs**2 * direct.pitch
         return [Call(correlate_tiles.address(scheme), job, parts * blocks, scratch)]

@@ -27,7 +27,12 @@ MOST_SIDE = 8  # of any scheme's tile of inputs
 PIXEL_PITCH = 3 * LINE  # holds any scheme's tile of outputs
 # How many times a tile may outweigh its lightest window, by the tile's side, since larger schemes magnify errors more.
 # Trained nets on photos hardly ever reach 2^12. A weight's gradient sums over all tiles, so it can take more.
-OUTPUT_LIMITS, WEIGHT_GRADIENT_LIMIT = {4: 2**18, 6: 2**15, 8: 2**12}, 2**26
+OUTPUT_LIMITS, WEIGHT_GRADIENT_LIMIT = {4: 2**18, 6: 2**15, 7: 2**13, 8: 2**12}, 2**26
+PAIRED_LIMIT = 2**12
+
+
+def output_limit(scheme: Scheme) -> int:
+    return PAIRED_LIMIT if scheme.paired else OUTPUT_LIMITS[scheme.side]
 
 
 class Tile(NamedTuple):

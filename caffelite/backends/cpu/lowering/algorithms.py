@@ -21,6 +21,7 @@ from caffelite.ir.sizes import ceil_div, is_open, typical
 from caffelite.ir.window import Window
 
 REARRANGING_CYCLES = 3
+MOST_PAIRED_SIDES: dict[Accuracy, int] = {"exact": 1, "local": 5, "overall": 6}
 
 
 class Work(NamedTuple):
@@ -33,7 +34,7 @@ class Work(NamedTuple):
     channels: int
     outputs: int
     weight_passes: int  # how often the rearranged weights, or their gradient, go through memory
-    may_pair: bool  # whether products may take bfloat16
+    most_paired_side: int  # of a scheme that may take bfloat16, or 0 if no product may
 
 
 def phase_kernel(window: Window) -> Shape:
@@ -41,10 +42,12 @@ def phase_kernel(window: Window) -> Shape:
     return tuple(map(ceil_div, window.kernel, window.stride))
 
 
-def candidates(window: Window, may_pair: bool) -> list[Scheme]:
+def candidates(window: Window, most_paired_side: int) -> list[Scheme]:
     """A window that lay wholly in the padding would get noise in place of 0, and screening tiles would not see it."""
     fits = window.dilation == (1, 1) and all(pad < kernel for pad, kernel in zip(window.pad, window.kernel))
-    return [s for s in SCHEMES if fits and (s.kernel,) * 2 == phase_kernel(window) and may_pair >= s.paired]
+    return [
+        s for s in SCHEMES if fits and (s.kernel,) * 2 == phase_kernel(window) and s.paired * s.side <= most_paired_side
+    ]
 
 
 def _product_cycles(work: Work, products: int, rows: int, depth: int) -> float:
@@ -66,9 +69,9 @@ def _winograd_cycles(work: Work, scheme: Scheme) -> float:
 
 @lru_cache(maxsize=256)
 def _best_scheme(work: Work) -> Scheme | None:
-    schemes = candidates(work.window, work.may_pair and work.channels % 2 == 0)
+    schemes = candidates(work.window, 0 if work.channels % 2 else work.most_paired_side)
     costs: dict[Scheme | None, float] = {scheme: _winograd_cycles(work, scheme) for scheme in schemes}
-    depth = ceil_div(work.channels, 1 + work.may_pair) * work.window.taps
+    depth = ceil_div(work.channels, 2 if work.most_paired_side else 1) * work.window.taps
     costs[None] = _product_cycles(work, 1, work.images * math.prod(work.size), depth)
     return min(costs, key=costs.__getitem__)
 
@@ -84,21 +87,23 @@ def choose_scheme(
     weight_gradient: bool = False,
 ) -> Scheme | None:
     """The Winograd scheme that beats direct convolution for a result of this shape, if any. Counts are a group's."""
-    _prepare_alternatives(window, weight_gradient, may_pair)
+    most_side = MOST_PAIRED_SIDES[accuracy] if may_pair else 0
+    _prepare_alternatives(window, weight_gradient, most_side)
     images, _, *size = (max(1, typical(length)) for length in shape)
     size_varies = any(map(is_open, shape[2:]))
-    work = Work(window, images, tuple(size), size_varies, int(channels), int(outputs), weight_passes, may_pair)
+    work = Work(window, images, tuple(size), size_varies, int(channels), int(outputs), weight_passes, most_side)
     return None if accuracy == "exact" else _best_scheme(work)
 
 
 @cache
-def _prepare_alternatives(window: Window, weight_gradient: bool, paired: bool) -> None:
+def _prepare_alternatives(window: Window, weight_gradient: bool, most_paired_side: int) -> None:
     """Compile every algorithm that the cost model may pick for this window at another size."""
+    paired = most_paired_side > 0
     pack_panels.prepare(PANEL, paired)
     multiply_tiles.prepare(weight_gradient, paired)
     (multiply_streamed_blocks if weight_gradient else multiply_blocks).prepare()
     prepare_copies()
-    for scheme in candidates(window, paired):
+    for scheme in candidates(window, most_paired_side):
         screen_tile.prepare()
         convolve_tile_directly.prepare()
         for stage in (correlate_tiles,) if weight_gradient else (transform_weights, convolve_tiles):
