@@ -99,5 +99,5 @@ def test_enable_winograd_takes_effect():
     for enabled in (True, False, True):
         net.enableWinograd(enabled)
         net.forward()
-        plans.append(net._model.engine.describe())
+        plans.append(net._runner.engine.describe())
     assert ["convolve_tiles" in plan for plan in plans] == [True, False, True]

@@ -140,6 +140,11 @@ class Pointer:
     def store(self, value: Value) -> None:
         builder.store(value.ir, self._as(value.width), align=self._alignment)
 
+    def stream(self, value: Value) -> None:
+        """Store a vector at a multiple of its size, past the caches, which spares reading the line first."""
+        store = builder.store(value.ir, self._as(value.width), align=4 * value.width)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
     def gather(self, offsets: Sequence[Any]) -> Value:
         return vector_of([self[offset] for offset in offsets])
 

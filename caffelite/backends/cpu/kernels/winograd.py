@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
-from caffelite.backends.cpu.compiler.bf16 import HalfPointer, PairPointer
+from caffelite.backends.cpu.compiler.bf16 import HalfPointer
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, select, spans
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
@@ -18,7 +18,7 @@ from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
 from caffelite.backends.cpu.kernels.gemm import PANELS_IN_CACHE, product_cycles
 from caffelite.backends.cpu.kernels.image import Image
 from caffelite.backends.cpu.kernels.matrices import offsets
-from caffelite.backends.cpu.kernels.tiles import Tiles, Upcoming, multiply_tiles, packed_at
+from caffelite.backends.cpu.kernels.tiles import Tiles, Upcoming, multiply_tiles
 from caffelite.backends.cpu.kernels.toom_cook import Scheme, transform, transforms
 from caffelite.backends.cpu.kernels.winograd_repair import (
     Direct,
@@ -28,6 +28,7 @@ from caffelite.backends.cpu.kernels.winograd_repair import (
     convolve_tile_directly,
     output_limit,
 )
+from caffelite.backends.cpu.kernels.winograd_weights import transformed_weights
 from caffelite.backends.cpu.schedule.balance import balanced
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
@@ -40,7 +41,6 @@ from caffelite.backends.cpu.target import (
     even_size,
     staggered,
     task_count,
-    tasks_for,
 )
 from caffelite.blob import Shape
 from caffelite.ir.operations import Accuracy
@@ -96,53 +96,6 @@ def transform_tile(image: Image, tile: Tile, matrix: Any, cell: Any, point_pitch
     for channel in loop(0, tile.count, LANES):
         transform_channels(channel)
     return total.value
-
-
-class WeightTransform(NamedTuple):
-    weights: Floats
-    strides: Ints  # group, output, channel, row, column
-    outputs: Int
-    channels: Int
-    target: Floats
-    point_pitch: Int
-    units: Int
-    tasks: Int
-
-
-@kernel(WeightTransform)
-def transform_weights(job: WeightTransform, task: Value, scratch: Pointer, scheme: Scheme) -> None:
-    group_step, output_step, channel_step, row_step, column_step = (job.strides[axis] for axis in range(5))
-    panels, chunks = (job.outputs + (PANEL - 1)) // PANEL, (job.channels + (LINE - 1)) // LINE
-    for unit in loop(*dsl.share(job.units, job.tasks, task)):
-        rest, chunk = divmod(unit, chunks)
-        group, panel = divmod(rest, panels)
-        points = job.target + group * scheme.area * job.point_pitch
-        for channel in loop(chunk * LINE, least(job.channels, (chunk + 1) * LINE)):
-            step, depth = (channel // 2, job.channels // 2) if scheme.paired else (channel, job.channels)
-            for output in loop(panel * PANEL, least(job.outputs, (panel + 1) * PANEL), LANES):
-                lanes = [least(output + lane, job.outputs - 1) * output_step for lane in range(LANES)]
-                taps = job.weights + group * group_step + channel * channel_step
-                cell = packed_at(points, depth, job.outputs, step, output)
-                cell = PairPointer.to(cell, channel) if scheme.paired else cell
-                transform(
-                    transforms(scheme).weights,
-                    lambda i, j: (taps + i * row_step + j * column_step).gather(lanes),  # noqa: B023
-                    lambda i, j, vector: (cell + (i * scheme.side + j) * job.point_pitch).store(vector),  # noqa: B023
-                )
-
-
-def _transformed_weights(plan: KernelPlan, weights: Tensor, scheme: Scheme) -> Tensor:
-    groups, outputs, channels = weights.shape[:3]
-    result = Tensor.empty((groups, scheme.area, staggered(scheme.steps(channels) * round_up(outputs, LANES))))
-
-    def lower(fused: FusedPointwise) -> list[Call]:
-        units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, LINE)
-        tasks = tasks_for(units, result.size)
-        job = WeightTransform(weights, list(weights.strides), outputs, channels, result, result.shape[2], units, tasks)
-        return [Call(transform_weights.address(scheme), job, tasks)]
-
-    plan.native(lower, [weights], [result])
-    return result
 
 
 class ScratchArea(NamedTuple):
@@ -283,7 +236,7 @@ def convolve(
 ) -> None:
     """`weights` is any view of [groups, outputs, channels, r, r]."""
     (groups, outputs, channels), shape, grid = weights.shape[:3], result.shape, Grid.of(result.shape, scheme)
-    points = plan.derived(scheme, weights, lambda plan: _transformed_weights(plan, weights, scheme))
+    points = plan.derived(scheme, weights, lambda plan: transformed_weights(plan, weights, scheme))
     limit = 0 if accuracy == "overall" else output_limit(scheme)
     covered = min(kernel // stride for kernel, stride in zip(original.window.kernel, original.window.stride))
 

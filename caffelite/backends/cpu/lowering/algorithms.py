@@ -11,9 +11,10 @@ from caffelite.backends.cpu.kernels.pointwise import prepare_copies
 from caffelite.backends.cpu.kernels.streamed import multiply_streamed_blocks
 from caffelite.backends.cpu.kernels.tiles import multiply_tiles, pack_panels
 from caffelite.backends.cpu.kernels.toom_cook import Scheme
-from caffelite.backends.cpu.kernels.winograd import SCHEMES, convolve_tiles, transform_weights
+from caffelite.backends.cpu.kernels.winograd import SCHEMES, convolve_tiles
 from caffelite.backends.cpu.kernels.winograd_gradient import correlate_tiles
 from caffelite.backends.cpu.kernels.winograd_repair import convolve_tile_directly, screen_tile
+from caffelite.backends.cpu.kernels.winograd_weights import transform_weights
 from caffelite.backends.cpu.target import LANES, PANEL, TARGET
 from caffelite.blob import Shape
 from caffelite.ir.operations import Accuracy

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from caffelite.backends.cpu.target import LINE
 from caffelite.blob import SLACK
 from caffelite.ir.sizes import deferred
 from caffelite.ir.tensor import Buffer
+from caffelite.support import cores
 
 LINE_BYTES = 4 * LINE
+SPARE_BYTES = 6 << 20  # for each thread, up to which the arena grows, rather than mix blocks of different sizes
 
 
 class Placement(NamedTuple):
@@ -44,7 +47,8 @@ def place(
     lifetimes = {home: (first_use[buffer], last_use[home]) for buffer, home in homes.items() if home not in lasting}
     blocks = sorted((block for block in first_use if block in lifetimes), key=lambda block: lifetimes[block][0])
     sizes = [(block.size + SLACK) * block.dtype.itemsize for block in blocks]
-    top, *starts = _first_fit(tuple(lifetimes[block] for block in blocks), *sizes)
+    spare = SPARE_BYTES * min(cores.threads, 8) if cores.threads > 1 else 0
+    top, *starts = _arrange(tuple(lifetimes[block] for block in blocks), spare, *sizes)
     start_of = dict(zip(blocks, starts))
     return Placement(
         {buffer: home for buffer, home in homes.items() if home in lasting},
@@ -54,20 +58,35 @@ def place(
 
 
 @deferred
-def _first_fit(lifetimes: tuple[tuple[int, int], ...], *sizes: int) -> tuple[int, ...]:
-    """The bytes needed, then each block's start. Filling from the bottom tends to reuse what is still in cache."""
-    taken: list[tuple[int, int, int]] = []  # start, end and last use
+def _arrange(lifetimes: tuple[tuple[int, int], ...], spare: int, *sizes: int) -> tuple[int, ...]:
+    """The bytes needed, then each block's start.
+
+    Threads share out blocks of one size alike. So in the place of an earlier block of its size, each thread finds the
+    lines that it writes in its own cache, and need not take them from another core. Where cores share no cache, that
+    saves a small net a tenth of its time.
+    """
+    placed: list[list[int]] = []  # start, end and last use, of the blocks that nothing has overwritten
     starts, top = [], 0
     for (first, last), size in zip(lifetimes, sizes):
-        size = (
-            (size + LINE_BYTES - 1) // LINE_BYTES | 1
-        ) * LINE_BYTES  # odd, so that starts spread over the cache sets
-        taken, start = [block for block in taken if block[2] >= first], 0
-        for begin, end, _ in taken:
+        size = ((size + LINE_BYTES - 1) // LINE_BYTES | 1) * LINE_BYTES  # odd, to spread starts over the cache sets
+        if alike := [block for block in placed if block[1] - block[0] == size and block[2] < first]:
+            block = max(alike, key=operator.itemgetter(2))
+            start, block[2] = block[0], last
+        else:
+            start = top if top + size <= spare else _lowest_gap(placed, first, size)
+            if start < top:
+                placed = [block for block in placed if block[1] <= start or block[0] >= start + size]
+            bisect.insort(placed, [start, start + size, last])
+            top = max(top, start + size)
+        starts.append(start)
+    return top, *starts
+
+
+def _lowest_gap(placed: list[list[int]], now: int, size: int) -> int:
+    start = 0
+    for begin, end, last in placed:
+        if last >= now:
             if begin - start >= size:
                 break
             start = end
-        bisect.insort(taken, (start, start + size, last))
-        starts.append(start)
-        top = max(top, start + size)
-    return top, *starts
+    return start
