@@ -1,7 +1,7 @@
 """The kernel for a chain of pointwise statements, which runs alone or on the blocks that another kernel makes.
 
-The elements form a matrix, with the axis that is innermost in memory as its columns. The kernel takes a strip of
-rows at a time, and walks down the strip one vector of columns at a time, so that a channel's constants and sums stay
+The elements form a matrix, with the axis that is innermost in memory as its columns. The kernel may take a strip of
+rows at a time, and walk down the strip one vector of columns at a time, so that a channel's constants and sums stay
 in registers. Columns past the last whole vector use narrower ones: masked stores are slow on some processors.
 """
 
@@ -32,6 +32,7 @@ from caffelite.backends.cpu.kernels.elementary import OPERATIONS
 from caffelite.backends.cpu.kernels.epilogue import Block
 from caffelite.backends.cpu.target import LANES, LINE
 
+COSTLY = {"exp", "log", "tanh", "sqrt", "div", "uniform"}
 STRIP = 6
 OUTER_AXES = 3
 OPERAND_WORDS = 3 + OUTER_AXES  # address, column stride, row stride, outer strides
@@ -107,7 +108,9 @@ def _emit_block(words: Pointer, block: Block, code: Code, outer: Sequence[Value]
     by_level = _nodes_by_level(code)
     fixed: dict[int, Value] = {}
     evaluate(fixed, by_level[0], 0, 0, 1)
-    in_strips = by_level[1] or code.sums or "g" in code.access
+    # Alone, the kernel waits for memory, which is half as quick again when it is read in order.
+    hoists = by_level[1] and (block.source is not None or any(code.nodes[n][0] in COSTLY for n in by_level[1]))
+    in_strips = hoists or code.sums or "g" in code.access
     for first, rows in spans(block.rows, STRIP if in_strips else 1):
         done = Variable(0)
         for width in WIDTHS[len(code.sums) > 2 and LANES < LINE :]:

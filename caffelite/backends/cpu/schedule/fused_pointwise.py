@@ -11,6 +11,7 @@ import numpy as np
 
 from caffelite.backends.cpu.kernels.epilogue import Epilogue
 from caffelite.backends.cpu.kernels.pointwise import (
+    COSTLY,
     OPERAND_WORDS,
     OUTER_AXES,
     STRIP,
@@ -29,7 +30,6 @@ from caffelite.ir.formulas import POSITIONS
 from caffelite.ir.sizes import always_equal, ceil_div, deferred, rank, round_up
 from caffelite.ir.tensor import Buffer, Expr, Formula, Tensor, is_one
 
-COSTLY = {"exp", "log", "tanh", "sqrt", "div", "uniform"}
 MAX_STREAMS = 3
 
 
