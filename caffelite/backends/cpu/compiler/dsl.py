@@ -91,6 +91,10 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
 
+    def is_below(self, limit: Value) -> Value:
+        """Whether an integer is at least 0 and less than the limit."""
+        return Value(builder.icmp_unsigned("<", self.ir, limit.ir))
+
     def __neg__(self) -> Value:
         return Value(builder.fneg(self.ir)) if self.is_real else 0 - self
 

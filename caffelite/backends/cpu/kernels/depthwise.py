@@ -1,13 +1,13 @@
 """Depthwise 3x3 convolution at stride 1 or 2, and its weight gradient, channels-last.
 
 For a few channels at a time, a kernel slides along a row with the nine weights, or their nine sums, in registers, and
-loads each input once. A task's loops, from the outside in: blocks of pixels in one row, channels, pixels. Loads may run
-past the last channel, into the next pixel or the array's slack. Other depthwise shapes are in `sliding`.
+loads each input once. A task's loops, from the outside in: blocks of pixels in a band of rows, channels, pixels.
+Loads may run past the last channel, into the next pixel or the array's slack. Other shapes are in `sliding`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from caffelite.backends.cpu.compiler import dsl
@@ -26,6 +26,7 @@ from caffelite.ir.tensor import Tensor
 from caffelite.ir.window import Window
 
 BLOCK_PIXELS = 16
+BAND_ROWS = 2  # of outputs, which share the loads of their inputs
 BLOCK_CHANNELS = 128
 CYCLES_PER_VECTOR, TASKS_PER_THREAD = 10, 2
 
@@ -40,48 +41,53 @@ class Slide(NamedTuple):
     width: Int
     channels: Int
     block_pixels: Int
-    units: Int  # how many blocks of pixels there are, in all rows of all images
+    units: Int  # how many blocks of pixels there are, in all bands of all images
     tasks: Int
 
     @staticmethod
-    def of(x: Tensor, window: Window, shape: Shape) -> Slide:
+    def of(x: Tensor, window: Window, shape: Shape, band: int) -> Slide:
         images, channels, height, width = shape
         block_pixels = even_size(width, BLOCK_PIXELS)
-        units = images * height * ceil_div(width, block_pixels)
+        units = images * ceil_div(height, band) * ceil_div(width, block_pixels)
         tasks = tasks_for(
             units, images * height * width * ceil_div(channels, LANES) * CYCLES_PER_VECTOR, TASKS_PER_THREAD
         )
         return Slide(Image.of(x, window.pad), height, width, channels, block_pixels, units, tasks)
 
 
-def _blocks(
-    job: Slide, task: Value, stride: int, work: Callable[[Value, Value, Callable[..., list[Value]]], None]
-) -> None:
-    """For each of the task's blocks, call `work(first, pixels, column)`.
+class _Block(NamedTuple):
+    """Outputs that are made together. This exists only while a kernel is being emitted."""
 
-    `first` counts the output's pixels over all images. `column(i, channel)` loads the three inputs, one above another,
-    that lie `i` to the right of the block's first window.
-    """
-    x, blocks = job.x, (job.width + job.block_pixels - 1) // job.block_pixels
-    addresses = dsl.local_array(
-        3 * (2 * BLOCK_PIXELS + 2), dsl.I64
-    )  # 3 rows of the inputs that a block has at stride 2
-    for unit in loop(*dsl.share(job.units, job.tasks, task)):
-        line, block = divmod(unit, blocks)
-        (image, y), left = divmod(line, job.height), block * job.block_pixels
-        pixels = dsl.least(job.width - left, job.block_pixels)
-        for i in loop((pixels - 1) * stride + 3):
-            for row in range(3):
-                addresses[3 * i + row] = x.pixel(image, y * stride + row, left * stride + i).address
-        to_next_row = select(y * stride + 3 + stride - x.pad_y <= x.height, x.row_pitch * stride, 0)
+    first: Value  # counts the output's pixels over all images
+    pixels: Value  # in a row
+    rows: Value
+    # `column(i, channel, width)` loads the inputs, one above another, that lie `i` to the right of the first window.
+    column: Callable[..., list[Value]]
 
-        def column(i: Value | int, channel: Value, width: int = LINE, ahead: Value = to_next_row) -> list[Value]:
-            starts = [addresses[3 * i + row].pointer() + channel for row in range(3)]
-            for start in starts[-stride:]:
-                (start + ahead).prefetch()
-            return [start.load(width) for start in starts]
 
-        work(line * job.width + left, pixels, column)
+def _block(job: Slide, unit: Value, stride: int, band: int) -> _Block:
+    x, (line, block) = job.x, divmod(unit, (job.width + job.block_pixels - 1) // job.block_pixels)
+    image, index = divmod(line, (job.height + (band - 1)) // band)
+    y, left = index * band, block * job.block_pixels
+    rows = [y * stride - x.pad_y + row for row in range((band - 1) * stride + 3)]
+    starts = [x.values + image * x.image_pitch + row * x.row_pitch for row in rows]
+    widths = [select(row.is_below(x.height), x.width, 0) for row in rows]
+    ahead = select(rows[-1] + band * stride < x.height, x.row_pitch * (band * stride), 0)
+
+    def column(i: Value | int, channel: Value, width: int = LINE) -> list[Value]:
+        at = left * stride - x.pad_x + i
+        offset = at * x.pixel_pitch + channel
+        places = [select(at.is_below(own), start + offset, x.zeros) for start, own in zip(starts, widths)]
+        for place in places[-band * stride :]:
+            (place + ahead).prefetch()
+        return [place.load(width) for place in places]
+
+    pixels = dsl.least(job.width - left, job.block_pixels)
+    return _Block((image * job.height + y) * job.width + left, pixels, dsl.least(job.height - y, band), column)
+
+
+def _blocks(job: Slide, task: Value, stride: int, band: int) -> Iterator[_Block]:
+    return (_block(job, unit, stride, band) for unit in loop(*dsl.share(job.units, job.tasks, task)))
 
 
 def _dot(values: list[Value], weights: list[Value], total: Value | None = None) -> Value:
@@ -106,42 +112,47 @@ def slide_weights(job: Forward, task: Value, scratch: Pointer, stride: int) -> N
     `due` is the next pixel's sum but for its right column, and `begun` the sum after it with only its left column.
     Channels go a cache line at a time, so that narrow vectors too use all of each line that they fetch.
     """
-    pitch = staggered(BLOCK_CHANNELS)
-
-    def work(first: Value, pixels: Value, column: Callable[..., list[Value]]) -> None:
+    pitch, width = staggered(BLOCK_CHANNELS), job.slide.width
+    windows = [slice(row * stride, row * stride + 3) for row in range(BAND_ROWS)]
+    for first, pixels, rows, column in _blocks(job.slide, task, stride, BAND_ROWS):
         for start, channels in dsl.spans(job.slide.channels, BLOCK_CHANNELS):
-            job.epilogue.prefetch(first, pixels, start, channels)
+            for row in loop(rows):
+                job.epilogue.prefetch(first + row * width, pixels, start, channels)
             for channel in loop(start, start + channels, LINE):
                 taps = job.weights + channel
                 left, middle, right = (
                     [(taps + i * job.row_step + j * job.column_step).load(LINE) for i in range(3)] for j in range(3)
                 )
-                due = Variable(_dot(column(0, channel), left))
-                if stride == 1:
-                    second = column(1, channel)
-                    due.value, begun = _dot(second, middle, due.value), Variable(_dot(second, left))
+                opening = [column(i, channel) for i in range(3 - stride)]
+                dues = [Variable(_dot(opening[0][own], left)) for own in windows]
+                beguns = [Variable(_dot(opening[-1][own], left)) for own in windows]
+                for due, own in zip(dues, windows) if stride == 1 else ():
+                    due.value = _dot(opening[1][own], middle, due.value)
                 for pixel in loop(pixels):
                     if stride == 2:
-                        due.value = _dot(column(2 * pixel + 1, channel), middle, due.value)
+                        between = column(2 * pixel + 1, channel)
+                        for due, own in zip(dues, windows):
+                            due.value = _dot(between[own], middle, due.value)
                     last = column(pixel * stride + 2, channel)
-                    (scratch + pixel * pitch + (channel - start)).store(_dot(last, right, due.value))
-                    if stride == 1:
-                        due.value = _dot(last, middle, begun.value)
-                    (begun if stride == 1 else due).value = _dot(last, left)
-            job.epilogue.deliver(Block(first, pixels, start, channels, task, scratch, pitch))
-
-    _blocks(job.slide, task, stride, work)
+                    for row, (due, begun, own) in enumerate(zip(dues, beguns, windows)):
+                        cell = scratch + (pixel + row * BLOCK_PIXELS) * pitch + (channel - start)
+                        cell.store(_dot(last[own], right, due.value))
+                        if stride == 1:
+                            due.value = _dot(last[own], middle, begun.value)
+                        (begun if stride == 1 else due).value = _dot(last[own], left)
+            for row in loop(rows):
+                sums = scratch + row * (BLOCK_PIXELS * pitch)
+                job.epilogue.deliver(Block(first + row * width, pixels, start, channels, task, sums, pitch))
 
 
 def convolve(plan: KernelPlan, x: Tensor, taps: Tensor, window: Window, result: Tensor) -> None:
     """`taps` is a view [3, 3, channels] that is contiguous along the channels."""
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        slide = Slide.of(x, window, result.shape)
+        slide = Slide.of(x, window, result.shape, BAND_ROWS)
         job = Forward(slide, taps, taps.strides[0], taps.strides[1], fused.epilogue(slide.tasks))
-        return [
-            Call(slide_weights.address(window.stride[0]), job, slide.tasks, BLOCK_PIXELS * staggered(BLOCK_CHANNELS))
-        ]
+        scratch = BAND_ROWS * BLOCK_PIXELS * staggered(BLOCK_CHANNELS)
+        return [Call(slide_weights.address(window.stride[0]), job, slide.tasks, scratch)]
 
     plan.native(lower, [x, taps], [result], columns=(1,))
 
@@ -160,7 +171,7 @@ def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> Non
     for offset in loop(0, 9 * job.pitch, LANES):
         (partials + offset).store(dsl.zeros())
 
-    def work(first: Value, pixels: Value, column: Callable[..., list[Value]]) -> None:
+    for first, pixels, _, column in _blocks(job.slide, task, stride, 1):
         for channel in loop(0, job.slide.channels, LANES):
             cells = [[partials + (3 * i + j) * job.pitch + channel for i in range(3)] for j in range(3)]
             sums = [[Variable(cell.load()) for cell in line] for line in cells]
@@ -188,11 +199,9 @@ def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> Non
                 for cell, total in zip(line, totals):
                     cell.store(total.value)
 
-    _blocks(job.slide, task, stride, work)
-
 
 def weight_gradient(plan: KernelPlan, x: Tensor, dy: Tensor, window: Window, result: Tensor) -> None:
-    slide = Slide.of(x, window, dy.shape)
+    slide = Slide.of(x, window, dy.shape, 1)
     partials = Tensor.empty((slide.tasks, 9, staggered(slide.channels)))
     job = Gradient(slide, dy, dy.stride_over((0, 2, 3)), partials, partials.shape[2])
     plan.native(lambda fused: [Call(slide_sums.address(window.stride[0]), job, slide.tasks)], [x, dy], [partials])

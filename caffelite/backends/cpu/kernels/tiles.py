@@ -13,8 +13,9 @@ A tile of left rows stays in L1 while the panels stream past it from L2.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from caffelite.backends.cpu.compiler import bf16, dsl
@@ -88,13 +89,14 @@ def _tile(
 ) -> None:
     width = vectors * LANES
     cells = [[c + m * job.c_pitch + n * LANES for n in range(vectors)] for m in range(len(rows))]
-    sums = [[Variable(dsl.zeros()) for _ in line] for line in cells]
+    # A tile of one vector has too few sums to hide an instruction's latency, so odd steps have a second set.
+    sets = [[[Variable(dsl.zeros()) for _ in line] for line in cells] for _ in range(2 if vectors == 1 else 1)]
     b, done = panel + job.b_start * width, Variable(0)
 
     def steps(unroll: int, end: Value) -> Iterator[None]:
         for first in loop(done.value, end - (unroll - 1), unroll):
             yield
-            for k in (first + i for i in range(unroll)):
+            for k, sums in zip((first + i for i in range(unroll)), itertools.cycle(sets)):
                 right, offset = [(b + k * width + n * LANES).load() for n in range(vectors)], job.depth_offsets[k]
                 for row, line in zip(rows, sums):
                     left = row[offset]
@@ -117,9 +119,9 @@ def _tile(
         list(steps(2, job.depth))
     list(steps(1, job.depth))
     for adding in dsl.either(job.accumulate > 0):
-        for line, totals in zip(cells, sums):
-            for cell, total in zip(line, totals):
-                cell.store(total.value + cell.load() if adding else total.value)
+        for line, *totals in zip(cells, *sets):
+            for cell, *parts in zip(line, *totals):
+                cell.store(reduce(operator.add, [part.value for part in parts] + ([cell.load()] if adding else [])))
 
 
 @kernel(Tiles)

@@ -86,7 +86,9 @@ def transform_tile(image: Image, tile: Tile, matrix: Any, cell: Any, point_pitch
         base, squares = cell(channel), [Variable(dsl.zeros()) for _ in range(SQUARE_CHAINS)]
 
         def load(i: int, j: Value) -> Value:
-            vector, own = (pixels[j + i * size].pointer() + channel).load(), squares[i % SQUARE_CHAINS]
+            place = pixels[j + i * size].pointer() + channel
+            (place + image.pixel_pitch * size).prefetch()  # for the next tiles
+            vector, own = place.load(), squares[i % SQUARE_CHAINS]
             own.value = dsl.fma(vector, vector, own.value)
             return vector
 
