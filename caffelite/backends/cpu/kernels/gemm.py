@@ -24,6 +24,7 @@ from caffelite.support import cores
 
 PANELS_IN_CACHE = LEVEL2 // 4  # floats; as much again is being fetched
 LEAST_COLUMNS = 128  # that share one read of the left operand
+MOST_COLUMNS = 8192  # a shallow product waits for its result's memory, which likes long stretches
 LEAST_ROWS = 48  # that share one read of the panels
 MOST_KEPT_ROWS = 264  # whose sums wait in scratch memory for the next block of depth
 
@@ -176,7 +177,7 @@ def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[
     part_depth = ceil_div(depth, parts)
     tasks = task_count(product_cycles(groups, rows, depth, columns))
     wanted = ceil_div(tasks, groups * parts)
-    width = even_size(columns, min(512, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
+    width = even_size(columns, min(MOST_COLUMNS, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
     most_row_parts = max(1, rows // LEAST_ROWS)
     if most_row_parts * ceil_div(columns, width) < wanted:
         width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
