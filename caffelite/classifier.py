@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from caffelite import io
 from caffelite.blob import Array
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
+from caffelite.ir.operations import Precision
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST
 
@@ -27,9 +29,10 @@ class ImageNetwork(Net):
         input_scale: float | None,
         raw_scale: float | None,
         channel_swap: Sequence[int] | None,
+        **options: Any,
     ) -> None:
         self._refuse_phase(pretrained_file, "the weights file")
-        super().__init__(model_file, TEST, weights=pretrained_file)
+        super().__init__(model_file, TEST, weights=pretrained_file, **options)
         require(self.inputs, f"{model_file}: the net has no Input layer; give its deploy prototxt")
         name = self.inputs[0]
         shape = self.blobs[name].shape
@@ -63,7 +66,7 @@ class ImageNetwork(Net):
 class Classifier(ImageNetwork):
     """Resizes images to `image_dims` (by default the net's own size), crops them to fit the net, and classifies them.
 
-    The other options are those of `io.Transformer`.
+    `fork` and `precision` are `Net`'s. The other options are those of `io.Transformer`.
     """
 
     def __init__(
@@ -75,9 +78,14 @@ class Classifier(ImageNetwork):
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
+        *,
+        fork: str | None = None,
+        precision: Precision = "float32",
     ) -> None:
         self._refuse_phase(image_dims, "image_dims, a (height, width)")
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        super().__init__(
+            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, fork=fork, precision=precision
+        )
         self.crop_dims = np.array(self.blobs[self.inputs[0]].shape[2:])
         self.image_dims = image_dims if image_dims is not None and len(image_dims) else self.crop_dims
 

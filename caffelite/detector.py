@@ -14,13 +14,14 @@ from caffelite.blob import Array
 from caffelite.classifier import ImageNetwork
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.text import PathLike
+from caffelite.ir.operations import Precision
 
 
 class Detector(ImageNetwork):
     """Warps each window to the net's size and classifies it.
 
     With `context_pad`, a border of that many of the net's pixels shows the window's surroundings.
-    The other options are those of `io.Transformer`.
+    `fork` and `precision` are `Net`'s. The other options are those of `io.Transformer`.
     """
 
     def __init__(
@@ -32,9 +33,14 @@ class Detector(ImageNetwork):
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
         context_pad: int | None = None,
+        *,
+        fork: str | None = None,
+        precision: Precision = "float32",
     ) -> None:
         self._refuse_phase(mean, "mean, an array")
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        super().__init__(
+            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, fork=fork, precision=precision
+        )
         self.configure_crop(context_pad)
 
     def configure_crop(self, context_pad: int | None) -> None:

@@ -16,6 +16,7 @@ from caffelite.execution.engine import Engine, LayerCallback
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net, with_fork
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import write_weights, write_weights_hdf5
+from caffelite.graph.fork_weights import with_stored_meanings
 from caffelite.graph.phases import net_state
 from caffelite.ir.operations import Precision
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter
@@ -50,6 +51,8 @@ class Net:
         settings: list[Any] = [phase, level, stages, weights]
         phase, level, stages, weights = [*arguments, *settings[len(arguments) :]]
         file = net_file(network_file, fork)
+        if weights is not None:
+            file = with_stored_meanings(file, weights)
         self.engine = engine = Engine(file, net_state(file.message, phase, level, stages), inputs or {}, observable)
         self.name, self.phase, self.precision = file.message.name, phase, precision
         self.layers: list[Any] = [instance.layer.public for instance in engine.instances]

@@ -116,6 +116,28 @@ _SETTINGS_BY_FORK = {
     "CTPN (tianzhi0549/CTPN)": {"BN": "axis decay moving_average var_eps"},
 }
 
+# The values at which such settings do nothing, by name.
+_NEUTRAL_VALUES: dict[float | str, str] = {
+    0: "add_noise allow_upscale balance_class bgr2rgb bn_stats_batch_size center_crop contrast_brightness_adjustment "
+    "cvt_bgr2rgb debug_params difficult_label_warmup disable_mean disable_variance disabled_update enable_classf_aug "
+    "erase_ratio face_mirror face_transform fix_crop flow fuse ignore_difficult_gt img_rand_resize_lower "
+    "img_rand_resize_upper is_flow label_cut_end label_cut_start label_smooth_factor label_smoothing larc larc_turbo "
+    "local_lr_auto max_aspect_ratio max_color_shift max_random_shift max_rotate_angle max_rotation_angle "
+    "max_shear_ratio min_height min_is_better min_side min_side_max min_side_min min_width more_fix_crop multi_scale "
+    "negative_slope original_image pad per_fla_fuse rand_resize_ratio_lower rand_resize_ratio_upper regression relu "
+    "short_side smooth_filtering sqrt_scale stats_batch_size test_and_snapshot_last_epochs test_offset transpose "
+    "yolo_data_type",
+    1: "avg_include_pad dataset_share_per_node hard_ratio horizontal_stretch_lower horizontal_stretch_upper lambda "
+    "length max_random_scale min_random_scale pixelshuffler scale task_class_num vertical_stretch_lower "
+    "vertical_stretch_upper",
+    -1: "clip_weights random_seed",
+    "fixed": "momentum_policy weight_decay_policy",
+    "L2": "distance_type",
+    "NCHW": "forward_packing",
+    "NONE_FUSION": "fusion_type",
+    "Softmax": "normalize_type",
+}
+
 # VideoData's meanings, and the words in its block that tell them apart.
 _VIDEO_DATA = {
     r"video_type|video_file|device_id|skip_frames": (_SSD, "a camera or a film"),
@@ -139,6 +161,8 @@ MISSING_SETTINGS = {
     for owner, names in owners.items()
     for name in names.split()
 }
+
+NEUTRAL_VALUES = {name: value for value, names in _NEUTRAL_VALUES.items() for name in names.split()}
 
 _BY_V1_NAME = {name.upper(): name for name in (*MISSING_LAYERS, "VideoData")}
 

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from caffelite.errors import CaffeError, located, suggestion
 from caffelite.formats.forks import MISSING_SETTINGS, missing_layer
 from caffelite.formats.kinds import Kind, identify_text, wrong_kind
+from caffelite.formats.neutral import without_neutral_settings
 from caffelite.proto import caffe_pb2
 
 MAX_NESTING = 32
@@ -55,6 +56,9 @@ def parse_text(text: str, message: Message, source: str, kind: Kind) -> list[Blo
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
+        if "has no field named" in str(error) and (shorter := without_neutral_settings(text, message)) != text:
+            message.Clear()
+            return parse_text(shorter, message, source, kind)
         if found not in (kind, Kind.TEXT) and not message.ListFields():
             raise wrong_kind(source, found, kind) from None
         raise _explain(error, text.split("\n"), blocks, source) from None

@@ -1,14 +1,36 @@
-"""Rearranges the blobs that some forks store for batch normalisation into those of the net's layers."""
+"""Fits the blobs that some forks store for batch normalisation to the net's layers."""
 
 from __future__ import annotations
 
+import copy
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from caffelite.formats.normalisations import scales_top_of
-from caffelite.formats.weights import StoredLayer
+from caffelite.formats.prototxt import NetFile
+from caffelite.formats.text import PathLike
+from caffelite.formats.weights import StoredLayer, read_weights
 from caffelite.graph.wiring import LayerInstance
+
+
+def with_stored_meanings(file: NetFile, weights: PathLike | bytes) -> NetFile:
+    """The net, in which each BN that has no settings and two stored blobs is marked as SegNet's."""
+    bare = [
+        index
+        for index, layer in enumerate(file.message.layer)
+        if layer.type == "BN" and not (layer.fork or layer.bn_param.ListFields())
+    ]
+    if not bare:
+        return file
+    if isinstance(weights, bytes) and os.path.isfile(weights):
+        weights = os.fsdecode(weights)
+    counts, marked = {each.name: len(each.blobs) for each in read_weights(weights)}, copy.deepcopy(file)
+    for layer in (marked.message.layer[index] for index in bare):
+        if counts.get(layer.name) == 2:
+            layer.fork = "segnet"
+    return marked
 
 
 def rearranged(instances: Sequence[LayerInstance], stored: Sequence[StoredLayer]) -> Iterator[StoredLayer]:

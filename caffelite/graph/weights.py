@@ -34,7 +34,10 @@ def _assignments(instance: LayerInstance, stored: StoredLayer, source: str) -> l
     blobs, slots = instance.layer.blobs, stored.slots or range(len(stored.blobs))
     owned = {slot for slot, parameter in enumerate(instance.parameters) if parameter.blob is blobs[slot]}
     fits = owned <= set(slots) <= set(range(len(blobs))) if stored.slots else len(slots) == len(blobs)
-    require(fits, f"{instance.place} has {len(blobs)} blobs, but {source} has {len(slots)} for it")
+    hint = """. Two are SegNet's: pass fork="segnet" or --fork segnet""" * (
+        instance.layer.type == "BN" and len(slots) == 2
+    )
+    require(fits, f"{instance.place} has {len(blobs)} blobs, but {source} has {len(slots)} for it{hint}")
     for slot, values in zip(slots, stored.blobs):
         require(
             values.fits(blobs[slot].shape),

@@ -6,7 +6,7 @@ import pytest
 
 import caffelite
 from caffelite.errors import CaffeError
-from caffelite.formats.forks import MISSING_LAYERS, MISSING_SETTINGS
+from caffelite.formats.forks import MISSING_LAYERS, MISSING_SETTINGS, NEUTRAL_VALUES
 from caffelite.formats.prototxt import parse_net, read_solver
 from caffelite.proto import caffe_pb2
 
@@ -86,6 +86,20 @@ def test_a_solvers_missing_setting_is_named(tmp_path):
     (tmp_path / "solver").write_text("net: 'a'\nlarc: true")
     with pytest.raises(CaffeError, match='solver:2: the setting "larc" is from the NVIDIA'):
         read_solver("solver")
+
+
+def test_missing_settings_load_where_they_are_switched_off(tmp_path):
+    text = """layer: [{ name: "relu: false }" convolution_param { pad: 0 %s } }, # {
+                      { transform_param { scale: 1 %s } }]"""
+    switched_off = text % ("relu: false, negative_slope: 0.0 fusion_type: NONE_FUSION", "pad:\n0 random_seed: -1")
+    assert parse_net(switched_off, "net").message == parse_net(text % ("", ""), "net").message
+    with pytest.raises(CaffeError, match='net:3: the setting "flow"'):
+        parse_net(text % ("relu:\nfalse", "flow: true"), "net")
+    with pytest.raises(CaffeError, match='has no field "larc"'):
+        parse_net(text % ("larc: false", ""), "net")
+    (tmp_path / "solver").write_text("net: 'a' larc: False momentum_policy: 'fixed' stepvalue: 3")
+    assert read_solver("solver").stepvalue == [3]
+    assert NEUTRAL_VALUES.keys() <= {name for _, name in MISSING_SETTINGS}
 
 
 def test_nothing_that_exists_is_listed_as_missing():

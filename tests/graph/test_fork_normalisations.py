@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from net_support import assert_close, build, layer, noise, source
 
+import caffelite
+from caffelite.errors import CaffeError
 from caffelite.formats.blobs import array_to_blob
 from caffelite.proto.caffe_pb2 import NetParameter
 
@@ -34,6 +36,23 @@ def test_stored_blobs_find_their_places(text, blobs, tmp_path):
     (tmp_path / "w.caffemodel").write_bytes(model.SerializeToString())
     y = build(INPUT, text, weights="w.caffemodel").forward(x=X)["y"]
     assert_close(y.transpose(0, 2, 3, 1), (X.transpose(0, 2, 3, 1) - MEAN) / np.sqrt(VARIANCE + 1e-5) * SCALE + BIAS)
+
+
+def test_two_stored_blobs_make_a_bare_bn_segnets():
+    segnets = build(INPUT, layer("BN", "x", "y", "bn_param { scale_filler { value: 2 } shift_filler { value: 1 } }"))
+    segnets.save("w.caffemodel")
+    bare = INPUT, layer("BN", "x", "y")
+    assert_close(build(*bare, weights="w.caffemodel").forward(x=X)["y"], segnets.forward(x=X)["y"])
+    with pytest.raises(CaffeError, match='fork="segnet"'):
+        build(*bare).copy_from("w.caffemodel")
+
+
+@pytest.mark.parametrize("kind", [caffelite.Classifier, caffelite.Detector])
+def test_image_nets_take_a_fork_and_a_precision(kind, tmp_path):
+    (tmp_path / "net").write_text(INPUT + layer("Normalize", "x", "y"))
+    build(INPUT, layer("Normalize", "x", "y")).save("w.caffemodel")
+    net = kind("net", "w.caffemodel", fork="amsoftmax", precision="bf16")
+    assert not net.params and net.precision == "bf16"
 
 
 def test_intels_filler_starts_the_scale_that_follows():
