@@ -35,6 +35,8 @@ class LabelNames:
     def __init__(self, path: str, strict: bool = False) -> None:
         self._path, message = path, LabelMap()
         parse_text(read_text(path), message, path, Kind.LABEL_MAP)
+        for item in message.item:
+            require(item.HasField("label"), f'{path}: the item "{item.name}" has no label')
         self.labels = {item.name: item.label for item in message.item}
         self._names = {item.label: item.name for item in reversed(message.item)}
         for name, count in Counter(item.name for item in message.item).items() if strict else ():
@@ -96,37 +98,45 @@ def _coco_file(path: str, layout: str) -> Iterator[Any]:
             raise CaffeError(f"the file must hold {layout} ({type(error).__name__}: {error})") from None
 
 
+def _id(value: Any) -> str:
+    """Scripts write the same id as 7, 7.0 or "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _coco_object(entry: Any, label: int) -> Object:
     left, top, width, height = _numbers(entry["bbox"], 4, "a bbox")
-    return Object(label, (left, top, left + width, top + height), entry.get("iscrowd", 0) not in (0, "0"))
+    return Object(label, (left, top, left + width, top + height), entry.get("iscrowd") not in (None, 0, "0"))
 
 
 def read_coco_image(path: str, names: LabelNames) -> Annotated:
     """One image's share of a COCO file, as SSD's scripts split it."""
     with _coco_file(path, 'one image\'s "annotation" list, with a category_id and a bbox in each entry') as root:
-        objects = [_coco_object(each, names.label_of(str(each["category_id"]))) for each in root["annotation"]]
+        objects = [_coco_object(each, names.label_of(_id(each["category_id"]))) for each in root["annotation"]]
         image = root.get("image", {})
         return Annotated(objects, _size(image.get("height"), image.get("width")))
 
 
 def read_coco(path: str, names: LabelNames) -> list[tuple[str, str, Annotated]]:
-    """The file name, the id and the objects of each image. The label map names a category by its id or its name."""
+    """The file name, the id and the objects of each image. The label map has the categories' names, or their ids."""
     with _coco_file(path, 'COCO\'s "images" and "annotations"') as root:
-        categories = {each["id"]: each["name"] for each in root.get("categories", [])}
+        categories = {_id(each["id"]): str(each.get("name", each["id"])) for each in root.get("categories", [])}
         images = {
-            each["id"]: (
+            _id(each["id"]): (
                 str(each["file_name"]),
-                str(each["id"]),
+                _id(each["id"]),
                 Annotated([], _size(each.get("height"), each.get("width"))),
             )
             for each in root["images"]
         }
         require(len(images) == len(root["images"]), "two images have the same id")
+        used = {_id(each["category_id"]) for each in root.get("annotations", [])}
+        # One choice for the whole file, since a name such as "7" may also be another category's id.
+        by_name = all(categories.get(own) in names.labels for own in used) or not used <= names.labels.keys()
         for each in root.get("annotations", []):
-            category, image = each["category_id"], each["image_id"]
-            name = category if str(category) in names.labels else categories.get(category, category)
+            category, image = _id(each["category_id"]), _id(each["image_id"])
+            name = categories.get(category, category) if by_name else category
             require(image in images, f"an annotation has the image_id {image}, which no image has")
-            images[image][2].objects.append(_coco_object(each, names.label_of(str(name))))
+            images[image][2].objects.append(_coco_object(each, names.label_of(name)))
         return list(images.values())
 
 

@@ -50,7 +50,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         raise CaffeError(f"the image cannot be read: {error.strerror}") from error
 
 
-def decode_image(data: bytes, color: bool | None = True) -> Array:
+def decode_image(data: bytes, color: bool | None = True, is_mask: bool = False) -> Array:
     """An upright image of 3 channels, or of 1 without `color`. With None, it keeps its channels and orientation.
 
     The array may be read-only.
@@ -58,6 +58,8 @@ def decode_image(data: bytes, color: bool | None = True) -> Array:
     try:
         image, orientation = open_image(data)
         check_size(image.height, image.width)
+        if is_mask and image.mode.startswith("I") and 0 < np.asarray(image).max() < 256:
+            raise CaffeError("the mask has 16 bits, whose high byte would make every label 0; save it with 8 bits")
         if color is None:
             return _as_stored(image)
         pixels = _as_color(image) if color else _as_gray(image)

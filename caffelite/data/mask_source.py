@@ -68,7 +68,7 @@ class MaskSource:
         if not isinstance(self._masks, FileList):
             return image, np.full((*wanted, 1), self._masks[entry], np.float32)
         with located(self._masks.place(entry)):
-            mask = decode_image(read_file(self._masks.file(entry)), color=False)
+            mask = decode_image(read_file(self._masks.file(entry)), color=False, is_mask=True)
             mask = interpolate(mask, *wanted, NEAREST) if any(size) else mask
             found = describe_shape(mask.shape[:2])
             require(mask.shape[:2] == wanted, f"the mask is {found}, but its image needs {describe_shape(wanted)}")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from data_layers import Driven
 from mask_cases import write_netpbm
+from PIL import Image
 
 import caffelite
 import caffelite.layers.sources.masks
@@ -99,3 +100,10 @@ def test_bad_input_is_named(lines, settings, transform, message):
     Path("list.txt").write_text(lines)
     with pytest.raises(CaffeError, match=message):
         dense(settings, transform).forward()
+
+
+def test_labels_of_16_bits_are_not_read_as_zeros():
+    Image.fromarray(CODES.astype(np.uint16)).save("deep.png")
+    Path("list.txt").write_text("a.pgm deep.png")
+    with pytest.raises(CaffeError, match=r"list\.txt:1: deep\.png: the mask has 16 bits"):
+        dense().forward()

@@ -9,6 +9,7 @@ from ssd.scenarios import FILES
 
 from caffelite.cli import main
 from caffelite.data.database import open_database
+from caffelite.proto.caffe_pb2 import AnnotatedDatum
 
 VOC = "--label_map_file=voc.prototxt ./ xml.list"
 
@@ -54,6 +55,23 @@ def test_a_whole_coco_file_gives_the_records_of_its_parts(names):
     expected = convert("--label_type=json --label_map_file=coco.prototxt ./ json.list")
     assert convert(f"--label_map_file={names} --name_size_file=listed.txt ./ whole.json") == expected
     assert Path("listed.txt").read_text() == "70 23 31\n71 37 26\n72 20 20\n73 15 41\n"
+
+
+@pytest.mark.parametrize("spelled", [int, float, str])
+def test_coco_classes_that_are_digits_are_not_taken_for_ids(spelled):
+    box = {"image_id": spelled(5), "category_id": spelled(1), "bbox": [1, 1, 4, 4], "iscrowd": None}
+    categories = [{"id": 1, "name": "0"}, {"id": 2, "name": "1"}]
+    whole = {"images": [{"id": 5, "file_name": "0.png"}], "annotations": [box], "categories": categories}
+    Path("whole.json").write_text(json.dumps(whole))
+    Path("digits").write_text('item { name: "0" label: 10 } item { name: "1" label: 1 }')
+    (group,) = AnnotatedDatum.FromString(*convert("--label_map_file=digits ./ whole.json")).annotation_group
+    assert group.group_label == 10 and not group.annotation[0].bbox.difficult
+
+
+def test_a_class_without_a_label_is_not_made_background(capsys):
+    edit("voc.prototxt", "label: 2", "")
+    assert main(["convert_annoset", *VOC.split(), "db"]) == 1
+    assert 'voc.prototxt: the item "dog" has no label' in capsys.readouterr().err
 
 
 def test_names_are_listed_in_the_shuffled_order():
