@@ -12,9 +12,10 @@ from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
 from caffelite.graph.phases import is_included, net_state
 from caffelite.graph.wiring import LayerInstance, Wiring
-from caffelite.layers import layer_class
+from caffelite.layers import layer_class, traits_of
 from caffelite.layers.base import EagerLayer
 from caffelite.layers.settings import settings_with
+from caffelite.layers.traits import Trait
 from caffelite.net import net_file
 from caffelite.proto.caffe_pb2 import TEST, BlobShape, LayerParameter, NetParameter
 from caffelite.support.log import log
@@ -43,7 +44,7 @@ def summarize(
     state, types = net_state(file.message, phase, level, stages), {}
     for layer, line in zip(file.message.layer, file.places):
         with located(f'{line}: layer "{layer.name}"'):
-            if layer.type != "Input" and layer.top and not layer.bottom and is_included(layer, state):
+            if layer.top and not layer.bottom and is_included(layer, state) and _reads_data(layer, inputs):
                 layer.phase = layer.phase if layer.HasField("phase") else state.phase
                 shapes = [BlobShape(dim=checked_shape(shape)) for shape in _source_shapes(layer, inputs)]
                 types[layer.name], layer.type = layer.type, "Input"
@@ -67,6 +68,11 @@ def _summary(instance: LayerInstance, type_name: str) -> LayerSummary:
     return LayerSummary(
         instance.message.name, type_name, tops, parameters, instance.first_flops, 4 * (parameters + values)
     )
+
+
+def _reads_data(layer: LayerParameter, inputs: Mapping[str, Sequence[int]]) -> bool:
+    """Not every layer without bottoms does: some make constants, or show their weights."""
+    return layer.type != "Input" and (layer.top[0] in inputs or Trait.SOURCE in traits_of(layer))
 
 
 def _source_shapes(layer: LayerParameter, inputs: Mapping[str, Sequence[int]]) -> list[Sequence[int]]:

@@ -35,6 +35,14 @@ def test_summary_without_the_data(tmp_path, capsys):
     assert (data.type, data.tops["label"], fc.parameters, fc.flops) == ("Data", (2,), 260, 1000)
 
 
+def test_summary_of_layers_that_need_neither_bottoms_nor_data(tmp_path):
+    cont = layer("ContinuationIndicator", "", "cont", "continuation_indicator_param { time_step: 7 batch_size: 3 }")
+    learned = layer("Parameter", "", "p", "parameter_param { shape { dim: 5 } }")
+    (tmp_path / "net.prototxt").write_text(cont + learned)
+    first, second = summarize(tmp_path / "net.prototxt")
+    assert (first.tops, second.parameters) == ({"cont": (7, 3)}, 5)
+
+
 def test_summary_reads_the_data_that_is_there(tmp_path):
     assert len(summarize(data_net(tmp_path, FILES / "raw-lmdb"))[0].tops["data"]) == 4
 
