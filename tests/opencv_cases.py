@@ -187,6 +187,21 @@ CASES = {
         ((net := fed()).forward().shape, net.addLayerToPrev("t", "Power", cv2.CV_32F, {"scale": 2.0, "shift": 1.0})),
         (net.getLayerNames(), net.setInput(randn(2, 3, 8, 8)), net.forward()),
     ),
+    "addLayer's own spellings and defaults": lambda: (
+        (net := fed(mapper())).addLayerToPrev("p", "Pooling", cv2.CV_32F, {"pool": "ave", "kernel_size": 5}),
+        (net.addLayerToPrev("s", "Softmax", cv2.CV_32F, {}), net.forward()),
+    ),
+    "a Model starts at the size that its net was fed": lambda: [
+        each.shape for each in cv2.dnn.Model(fed(mapper(), (1, 3, 5, 11))).predict(frame())
+    ],
+    "a list for a buffer": lambda: cv2.dnn.readNetFromCaffe(list(Path(mapper()[0]).read_bytes())).getLayerNames(),
+    "the classes' family": lambda: (
+        issubclass(cv2.dnn.DetectionModel, cv2.dnn.Model),
+        issubclass(cv2.dnn.Model, cv2.dnn.DetectionModel),
+        issubclass(type("Own", (cv2.dnn.DetectionModel,), {}), cv2.dnn.Model),
+        issubclass(type(fed()), cv2.dnn.Net),
+        isinstance(cv2.dnn.DetectionModel, cv2.dnn.Model),
+    ),
     "connect": lambda: (
         ((net := fed()).addLayer("t", "TanH", cv2.CV_32F, {}), net.connect("p", "t")),
         (net.getUnconnectedOutLayersNames(), net.forward()),

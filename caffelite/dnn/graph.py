@@ -73,6 +73,12 @@ def _drop_unused_settings(message: LayerParameter) -> None:
         del message.param[:]
 
 
+def _in_caffe_terms(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenCV's `addLayer` takes these two choices in either case, and its Softmax goes along the last axis."""
+    choices = {name: settings[name].upper() for name in ("pool", "operation") if isinstance(settings.get(name), str)}
+    return {**({"axis": -1} if kind == "Softmax" else {}), **settings, **choices}
+
+
 class Graph:
     """Takes the file over. Each layer that works in place gets a top of its own, so that any result can be had."""
 
@@ -148,7 +154,7 @@ class Graph:
         message = LayerParameter(name=name, type=_CAFFE_TYPES.get(kind, kind), top=[top], fork="opencv")
         with located(place := f'addLayer: layer "{name}"'):
             if kind not in custom.registered:
-                Function(message.type, (), settings).write_settings(message)
+                Function(message.type, (), _in_caffe_terms(message.type, settings)).write_settings(message)
                 layer_class(message.type)(message)
         message.type = kind
         self.file.message.layer.append(message)

@@ -45,7 +45,11 @@ def _either(theirs: Any, ours: type, is_caffe: Callable[..., bool] = lambda *arg
             return make(*arguments, **named) if cls is either else super().__call__(*arguments, **named)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return (cls is either and isinstance(instance, (theirs, ours))) or super().__instancecheck__(instance)
+            return issubclass(type(instance), cls)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            original = getattr(other, "_original", other)
+            return (cls is either and issubclass(original, (theirs, ours))) or super().__subclasscheck__(other)
 
     # An object of a program's own subclass holds one of either kind, and passes calls on to it.
     def __init__(self: Any, *arguments: Any, **named: Any) -> None:
@@ -59,7 +63,8 @@ def _either(theirs: Any, ours: type, is_caffe: Callable[..., bool] = lambda *arg
         return call if inspect.ismethoddescriptor(getattr(theirs, name)) else getattr(theirs, name)
 
     members = {name: method(name) for name in dir(theirs) if not name.startswith("_")}
-    either = Either(theirs.__name__, (), {**members, "__init__": __init__, "__module__": theirs.__module__})
+    members.update(__init__=__init__, __module__=theirs.__module__, _original=theirs)
+    either = Either(theirs.__name__, (), members)
     return either
 
 

@@ -31,14 +31,16 @@ def _scalar(values: Any) -> tuple[float, ...]:
 
 @methods_with_opencv_errors
 class Model:
-    """From a net, or from a .caffemodel and a .prototxt in either order. The input size starts as the declared one."""
+    """From a net, or from a .caffemodel and a .prototxt in either order. The input size starts as the net's own."""
 
     def __init__(self, model: Any = None, config: Any = "", *, network: Net | None = None) -> None:
         self._cv2 = opencv()
         self._net = net = network or (model if isinstance(model, Net) else readNet(model, config))
         self._outputs = net.getUnconnectedOutLayersNames()
         self._params = self._cv2.dnn.Image2BlobParams()
-        if len(shape := net._graph.declared.get(net._graph.input_blobs[0], ())) == 4:
+        first = net._graph.input_blobs[0]
+        shape = net._given.blobs[first].shape if first in net._given.blobs else net._graph.declared.get(first, ())
+        if len(shape) == 4:
             self.setInputSize(shape[3], shape[2])
 
     def setInputSize(self: _Model, width: Any = None, height: int | None = None, *, size: Any = None) -> _Model:

@@ -28,8 +28,8 @@ def _path_or_bytes(source: Any) -> str | bytes:
     if source is None or isinstance(source, (str, os.PathLike)):
         return os.fspath(source or "")
     try:
-        return source if isinstance(source, bytes) else memoryview(source).tobytes()
-    except TypeError:
+        return bytes(source if isinstance(source, (bytes, list, tuple)) else memoryview(source))
+    except (TypeError, ValueError):
         raise CaffeError(f"give a path or a buffer of bytes, not {type(source).__name__}") from None
 
 

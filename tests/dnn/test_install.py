@@ -215,6 +215,30 @@ def test_a_program_and_its_children_run_unedited(start):
     assert (done.returncode, done.stdout) == (3, "('c',) ('c',) ['--help', 'a b'] typed\n"), done.stderr
 
 
+IMPORTERS = """
+import importlib.util, os, sys, time
+from concurrent.futures import ThreadPoolExecutor
+
+def reader(is_second):
+    while is_second and "caffelite" not in sys.modules:  # it comes while the first is installing
+        time.sleep(0.001)
+    import cv2
+    return cv2.dnn.readNetFromCaffe.__name__
+
+sys.path.insert(0, sys.argv[1])
+origin = importlib.util.find_spec("cv2").origin
+print(origin, set(ThreadPoolExecutor(2).map(reader, [False, True])), os.environ["CUSTOMIZED"])
+"""
+
+
+def test_opencv_may_be_imported_by_threads_and_from_the_front_of_the_path():
+    Path("own").mkdir()
+    Path("own/sitecustomize.py").write_text("import os; os.environ['CUSTOMIZED'] = 'yes'")
+    packages = Path(cv2.__file__).parents[1]
+    done = python("-m", "caffelite.dnn", "-c", IMPORTERS, packages, env=os.environ | {"PYTHONPATH": "own"})
+    assert done.stdout == f"{cv2.__file__} {{'readNetFromCaffe'}} yes\n", done.stderr
+
+
 def test_without_a_program_the_usage_is_shown():
     done = python("-m", "caffelite.dnn")
     assert done.returncode == 2 and done.stderr.startswith("usage:")

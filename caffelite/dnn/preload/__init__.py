@@ -1,1 +1,1 @@
-"""`python -m caffelite.dnn` puts this folder on the path, so that `import cv2` finds the module in it first."""
+"""`python -m caffelite.dnn` puts this folder on the path, so that Python runs the module in it at its start."""
