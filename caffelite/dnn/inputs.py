@@ -17,6 +17,11 @@ def is_umat(values: object) -> bool:
     return type(values).__name__ == "UMat"
 
 
+def like(given: object, array: Array) -> Any:
+    """OpenCV answers a `UMat` with a `UMat`."""
+    return type(given)(array) if is_umat(given) else array  # type: ignore[call-arg]
+
+
 def as_array(values: Any, taker: str) -> Array:
     """An array, a list or a `cv2.UMat`, which must hold some numbers."""
     array = np.asarray(values)

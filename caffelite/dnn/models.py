@@ -9,7 +9,7 @@ import numpy as np
 
 from caffelite.blob import Array
 from caffelite.dnn.errors import methods_with_opencv_errors, opencv
-from caffelite.dnn.inputs import as_array, is_umat
+from caffelite.dnn.inputs import as_array, like
 from caffelite.dnn.net import Net
 from caffelite.dnn.reading import readNet
 from caffelite.errors import require
@@ -105,12 +105,9 @@ class Model:
         require(count == 1, f"the net has {count} outputs, {', '.join(self._outputs)}; choose one with setOutputNames")
         return self._run(image)[0]
 
-    def _like(self, frame: Any, array: Array) -> Any:
-        return self._cv2.UMat(array) if is_umat(frame) else array
-
     def predict(self, frame: Any, outs: Any = None) -> tuple[Array, ...]:
         """The outputs of the layers that no other reads, or of those given to `setOutputNames`."""
-        return tuple(self._like(frame, output) for output in self._run(as_array(frame, "predict")))
+        return tuple(like(frame, output) for output in self._run(as_array(frame, "predict")))
 
 
 @methods_with_opencv_errors
@@ -181,7 +178,7 @@ class SegmentationModel(Model):
         classes = scores[0].argmax(axis=0).astype(np.uint8)
         if isinstance(mask, np.ndarray) and (mask.shape, mask.dtype) == (classes.shape, classes.dtype):
             mask[...] = classes
-        return self._like(frame, classes)
+        return like(frame, classes)
 
 
 @methods_with_opencv_errors

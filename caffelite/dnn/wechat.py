@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from caffelite.blob import Array
 from caffelite.dnn.errors import methods_with_opencv_errors, opencv
-from caffelite.dnn.inputs import as_array
+from caffelite.dnn.inputs import as_array, like
 from caffelite.dnn.reading import readNetFromCaffe
 from caffelite.errors import require
 from caffelite.formats.text import PathLike
@@ -38,8 +39,8 @@ def _decoder(cv2: Any) -> Callable[[Array], Found]:
         for scale in (1, 2, 0.5) if min(image.shape) < 320 else (1, 0.5):
             method = cv2.INTER_CUBIC if scale > 1 else cv2.INTER_AREA
             scaled = cv2.resize(image, None, fx=scale, fy=scale, interpolation=method)
-            for reader in readers:
-                text, corners, _ = reader.detectAndDecode(scaled)
+            for picture, reader in itertools.product((scaled, ~scaled), readers):  # a code may be light on dark
+                text, corners, _ = reader.detectAndDecode(picture)
                 if text:
                     return [text], [corners.reshape(4, 2) / scale]
         return (), ()
@@ -89,7 +90,7 @@ class WeChatQRCode:
                 placed = (corners + np.array([left, top])).astype(np.float32)
                 if not any(abs(placed - known).max() < SAME_CORNER for _, known in codes):  # regions may overlap
                     codes.append((text, placed))
-        return tuple(text for text, _ in codes), tuple(corners for _, corners in codes)
+        return tuple(text for text, _ in codes), tuple(like(img, corners) for _, corners in codes)
 
     def _regions(self, grey: Array) -> list[list[int]]:
         """Left, top, right and bottom of each, with a margin."""

@@ -59,6 +59,13 @@ def test_reads_each_code_that_the_detector_finds_once(size):
     assert cv2.wechat_qrcode.WeChatQRCode(*detector((0, box)), "", "").detectAndDecode(image) == ((), ())
 
 
+def test_reads_a_light_code_on_a_dark_page_from_a_umat():
+    image, box = page(640, 480, code(6), 300, 200)
+    reader = dnn.WeChatQRCode(*detector((1, box)))
+    texts, (corners,) = reader.detectAndDecode(cv2.UMat(~image))
+    assert texts == (TEXT,) and abs(corners.get() - reader.detectAndDecode(image)[1][0]).max() < 3
+
+
 def test_the_second_net_rescues_a_small_code():
     image, _ = page(400, 300, code(4), 100, 50)
     expected = np.argwhere(image == 0)[0, ::-1]
