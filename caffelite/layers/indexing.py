@@ -116,7 +116,7 @@ class Filter(EagerLayer):
     def forward(self, bottom: BlobVec, top: BlobVec) -> None:
         assert self.kept is not None
         for x, y in zip(bottom, top):
-            np.take(x.values.read(x.shape), self.kept, 0, y.data, "clip")
+            np.take(x.values.read(x.shape), self.kept, 0, y.values.overwrite(y.shape), "clip")
 
     def backward(self, top: BlobVec, propagate_down: Sequence[bool], bottom: BlobVec) -> None:
         for slot, x in enumerate(bottom):

@@ -4,8 +4,11 @@ import importlib
 import io
 import itertools
 import os
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -19,10 +22,10 @@ STATISTICS = (0, 4, 1)
 class Work:
     """`layers` has the net's messages as dictionaries, for the engines that read no prototxt."""
 
-    def __init__(self, net_file, solver_file, layers, shape):
+    def __init__(self, net_file, solver_file, layers, shape, bf16=False):
         self.net_file, self.solver_file, self.train = net_file, solver_file, solver_file is not None
         self.layers = [layer for layer in layers if layer["type"] not in ("Input", "SoftmaxWithLoss")]
-        rng = np.random.default_rng(0)
+        self.bf16, rng = bf16, np.random.default_rng(0)
         batches = [(rng.standard_normal(shape, dtype=np.float32), rng.integers(0, 10, shape[0])) for _ in range(4)]
         self._batches = itertools.cycle(batches)
         self.advance()
@@ -56,8 +59,9 @@ def set_statistics(net):
 
 def pycaffe(work, module):
     caffe = importlib.import_module(module)
-    solver = caffe.SGDSolver(work.solver_file) if work.train else None
-    net = solver.net if work.train else caffe.Net(work.net_file, caffe.TEST)
+    options = {"precision": "bf16"} if work.bf16 else {}
+    solver = caffe.SGDSolver(work.solver_file, **options) if work.train else None
+    net = solver.net if work.train else caffe.Net(work.net_file, caffe.TEST, **options)
 
     def step():
         net.blobs["data"].data[...] = work.x
@@ -91,7 +95,8 @@ def pytorch(work, channels_last=False, compiled=False):
         net = torch.compile(net, options={"freezing": not work.train})
 
     def forward():
-        return net(torch.from_numpy(work.x).contiguous(memory_format=layout))
+        with torch.autocast("cpu", enabled=work.bf16):
+            return net(torch.from_numpy(work.x).contiguous(memory_format=layout)).float()
 
     def step():
         optimizer.zero_grad()
@@ -128,7 +133,8 @@ def openvino(work):
     import openvino
 
     core = openvino.Core()
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS, "PERFORMANCE_HINT": "LATENCY"}
+    precision = "bf16" if work.bf16 else "f32"
+    config = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": THREADS, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(core.read_model(_onnx(work)), "CPU", config).create_infer_request()
     return lambda: request.infer([work.x], share_inputs=True)[0]
 
@@ -145,6 +151,27 @@ def opencv(work):
     return predict
 
 
+def ncnn(work):
+    import ncnn
+    import pnnx
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute, net.opt.use_bf16_storage = THREADS, False, False
+    net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = False
+    with tempfile.TemporaryDirectory() as folder:
+        (model := Path(folder, "net.onnx")).write_bytes(_onnx(work))
+        subprocess.run([Path(pnnx.__file__).parent / "pnnx", model, "fp16=0"], check=True, capture_output=True)
+        if net.load_param(f"{folder}/net.ncnn.param") or net.load_model(f"{folder}/net.ncnn.bin"):
+            sys.exit("ncnn cannot load the converted net")
+
+    def predict_one(image):
+        with net.create_extractor() as run:
+            run.input("in0", ncnn.Mat(image))
+            return np.array(run.extract("out0")[1])
+
+    return lambda: [*map(predict_one, work.x)]
+
+
 ENGINES = {
     "caffelite": lambda work: pycaffe(work, "caffelite"),
     "caffe": lambda work: pycaffe(work, "caffe"),
@@ -154,5 +181,7 @@ ENGINES = {
     "onnxruntime": onnxruntime,
     "openvino": openvino,
     "opencv": opencv,
+    "ncnn": ncnn,
 }
-PREDICT_ONLY = ("onnxruntime", "openvino", "opencv")
+PREDICT_ONLY = ("onnxruntime", "openvino", "opencv", "ncnn")
+WITH_BF16 = ("caffelite", "torch", "torch-nhwc", "torch-compile", "openvino")

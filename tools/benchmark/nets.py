@@ -1,4 +1,4 @@
-"""Time whole nets beside the peers, in float32, on all cores.
+"""Time whole nets beside the peers, in float32 or bf16, on all cores.
 
 A row is NET:train:BATCH or NET:predict:BATCH, with :SIDE after it for another image size. One that is spelled out in
 full need not be in the table.
@@ -18,7 +18,7 @@ from pathlib import Path
 import harness
 from architectures import NETS, net_message, solver_text
 from google.protobuf.json_format import MessageToDict
-from net_jobs import ENGINES, PREDICT_ONLY
+from net_jobs import ENGINES, PREDICT_ONLY, WITH_BF16
 
 STANDARD = [
     *("fc-head:train:64", "fc-head:train:256", "mlp:train:100", "lenet:train:64", "cifar-quick:train:100"),
@@ -50,7 +50,7 @@ def measure(row, engines, args):
     able = [engine for engine in engines if ":predict:" in row or engine not in PREDICT_ONLY]
     with tempfile.TemporaryDirectory() as folder, harness.Bench(args) as bench:
         description = describe(row, folder)
-        figures = bench.measure(row, {engine: ("net_jobs.job", engine, *description) for engine in able})
+        figures = bench.measure(row, {engine: ("net_jobs.job", engine, *description, args.bf16) for engine in able})
     values = {engine: figure.megabytes if args.memory else figure.ms[0] for engine, figure in figures.items()}
     return values, harness.lead(values) if len(values) == len(able) else None  # a peer that failed may be the best
 
@@ -60,11 +60,14 @@ def main():
     usual = ",".join(engine for engine in ENGINES if engine != "torch-compile")
     flags.add_argument("--engines", default=usual, help="default: %(default)s; there is torch-compile too")
     flags.add_argument("--odd", action="store_true", help="choose among the odd rows")
+    flags.add_argument("--bf16", action="store_true", help="take products in bf16, in the engines that can")
     flags.add_argument("--memory", action="store_true", help="print each process's peak memory instead of its time")
     args = harness.parse(flags)
     engines = [engine for engine in args.engines.split(",") if harness.python_of(engine)]
     if unknown := set(engines) - set(ENGINES):
         flags.error(f"there is no engine {', '.join(unknown)}")
+    if args.bf16:
+        engines = [engine for engine in engines if engine in WITH_BF16]
     if args.avx2 and "onnxruntime" in engines:
         engines.remove("onnxruntime")
     table = ODD if args.odd else STANDARD

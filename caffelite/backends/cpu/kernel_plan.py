@@ -62,8 +62,10 @@ class KernelPlan(Plan):
         for tensor in operation.writes:
             self.writers[tensor.buffer].append(operation)
             self.rounded.pop(tensor.buffer, None)
-        if isinstance(operation, Statement) and operation.kind == "store":
-            self.shared.densities[operation.result.buffer] = self.density(operation.expr)
+        if isinstance(operation, Statement) and not operation.reduces:
+            buffer, densities = operation.result.buffer, self.shared.densities
+            other_parts = densities.get(buffer, 0) if operation.kind == "part" else 0
+            densities[buffer] = max(other_parts, self.density(operation.expr))
 
     def native(
         self,
@@ -94,7 +96,9 @@ class KernelPlan(Plan):
     def density(self, expr: Expr | float) -> float:
         """A guess at the share of values that are not zero, after rectifiers and dropout. It only guides the costs."""
         if not isinstance(expr, Formula):
-            return self.shared.densities.get(expr.buffer, 1.0) if isinstance(expr, Tensor) else 1.0
+            return (
+                self.shared.densities.get(expr.buffer, 1.0) if isinstance(expr, Tensor) else float(not _is_zero(expr))
+            )
         first, *others = expr.operands
         if expr.name == "mul":
             return self.density(first) * self.density(others[0])
