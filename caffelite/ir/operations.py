@@ -178,6 +178,20 @@ class GatherAlong(Gather):
 
 
 @dataclass(eq=False)
+class PutAlong(Operation):
+    """NumPy's `put_along_axis`, in place. The result lies dense, and of equal indices the last one wins."""
+
+    result: Tensor
+    indices: Tensor
+    values: Tensor
+    axis: int
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [self.result, self.indices, self.values]
+
+
+@dataclass(eq=False)
 class ScatterAdd(Operation):
     """`result[indices[i]] += rows[i]`, in place. The result lies dense, with its first axis outermost."""
 

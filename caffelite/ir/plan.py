@@ -205,8 +205,11 @@ class Plan:
         return self.add(op.Gather(Tensor.empty((indices.size, *table.shape[1:]), order), table, indices))
 
     def gather_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-        """One value along `axis` for each index. `indices` has the shape of `x`, but size 1 on that axis."""
+        """One value along `axis` for each index. `indices` has the shape of `x`, but any size on that axis."""
         return self.add(op.GatherAlong(Tensor.empty(indices.shape, x.order), x, indices, axis))
+
+    def put_along(self, table: Tensor, indices: Tensor, values: Tensor, axis: int) -> None:
+        self.add(op.PutAlong(table, indices, values, axis))
 
     def scatter_add(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
         self.add(op.ScatterAdd(table, indices, rows))

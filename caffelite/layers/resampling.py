@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caffelite.blob import Array, Shape
+from caffelite.blob import Shape
 from caffelite.errors import require
-from caffelite.ir import Expr, Plan, Tensor, Window, maximum, minimum, positions, truncate, where
+from caffelite.ir import Expr, Plan, Tensor, Window, channels_last, maximum, minimum, positions, truncate, where
 from caffelite.ir.sizes import ceil_div, deferred, most
 from caffelite.layers.base import all_equal, register
 from caffelite.layers.branching import cut, zero_gradients
-from caffelite.layers.labels import class_indices
+from caffelite.layers.labels import check_labels
 from caffelite.layers.planned import Gradients, LayerTensors, PlannedLayer
 from caffelite.layers.reshaping import axis_first, first_axis_to
 from caffelite.layers.traits import Trait
@@ -26,11 +26,9 @@ FUSED_TAPS = 4  # up to this many are summed in one formula
 FACTORS = ("zoom_factor", "shrink_factor")
 
 
-def _places(mask: Array, shape: Shape) -> Array:
-    """Each index of the mask as a flat position in a contiguous array of `shape`."""
-    plane = shape[2] * shape[3]
-    starts = np.arange(shape[0] * shape[1]).reshape(*shape[:2], 1, 1) * plane
-    return class_indices(mask, plane, what="pooling index") + starts
+def _planes(plan: Plan, images: Tensor) -> Tensor:
+    """[N, C, H * W]"""
+    return plan.reshape(images, (*images.shape[:2], math.prod(images.shape[2:])))
 
 
 @register("Upsample")
@@ -74,24 +72,19 @@ class Upsample(PlannedLayer):
         if self.repeats:
             return [plan.unpool(tensors.bottoms[0], self.blocks, tensors.top_shapes[0][2:])]
 
-        def scatter(x: Array, mask: Array, y: Array) -> None:
-            y[...] = 0
-            y.put(_places(mask, y.shape), x)
-
-        y = Tensor.empty(tensors.top_shapes[0])
-        plan.host(scatter, [plan.contiguous(bottom) for bottom in tensors.bottoms], [y])
-        return [y]
+        (x, mask), shape = tensors.bottoms, tensors.top_shapes[0]
+        y = plan.full((*shape[:2], math.prod(shape[2:])), 0, channels_last(3))
+        check_labels(plan, mask, y.shape[2], what="pooling index")
+        plan.put_along(y, _planes(plan, mask), _planes(plan, x), 2)
+        return [plan.reshape(y, shape)]
 
     def backward(self, plan: Plan, tensors: LayerTensors, diffs: list[Tensor]) -> Gradients:
         if self.repeats:
             return [plan.sum_pool(diffs[0], self.blocks, tensors.bottoms[0].shape[2:])]
 
-        def gather(dy: Array, mask: Array, dx: Array) -> None:
-            dx[...] = dy.take(_places(mask, dy.shape))
-
-        dx = Tensor.empty(tensors.bottoms[0].shape)
-        plan.host(gather, [plan.contiguous(diffs[0]), tensors.bottoms[1]], [dx])
-        return [dx, plan.full(dx.shape, 0)]
+        mask = tensors.bottoms[1]
+        dx = plan.gather_along(_planes(plan, diffs[0]), _planes(plan, mask), 2)
+        return [plan.reshape(dx, mask.shape), plan.full(mask.shape, 0)]
 
 
 class Taps(NamedTuple):

@@ -49,6 +49,19 @@ def test_upsample_undoes_pooling():
     np.testing.assert_allclose(y, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 1, 4, 1), (1, 19, 1, 5), (2, 37, 30, 21)])
+def test_of_equal_pooling_indices_the_last_one_wins(shape):
+    random, plane = np.random.default_rng(0), 4 * shape[2] * shape[3]
+    x, mask = random.standard_normal(shape, np.float32), random.integers(plane, size=shape)
+    net = build(layer("Upsample", "x mask", "y"), x=x, mask=mask)
+    expected, places = np.zeros((*shape[:2], plane), np.float32), mask.reshape(*shape[:2], -1)
+    np.put_along_axis(expected, places, x.reshape(places.shape), 2)
+    y = net.forward()["y"]
+    np.testing.assert_array_equal(y.ravel(), expected.ravel())
+    net.backward(y=y.copy())
+    np.testing.assert_array_equal(net.blobs["x"].diff.ravel(), np.take_along_axis(expected, places, 2).ravel())
+
+
 @pytest.mark.parametrize(
     ("settings", "size"),
     [("zoom_factor: 3", (13, 10)), ("shrink_factor: 2", (3, 2)), ("shrink_factor: 2 zoom_factor: 4", (9, 5))],

@@ -1,4 +1,4 @@
-"""Reads rows or single values of a dense table by index, and adds rows into one. Indices are floats."""
+"""Reads rows or single values of a dense table by index, and writes into one. Indices are floats."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernel_plan import KernelPlan
 from caffelite.backends.cpu.schedule.calls import Call
 from caffelite.backends.cpu.target import LINE, tasks_for
-from caffelite.ir.operations import Gather, GatherAlong, ScatterAdd
+from caffelite.ir.operations import Gather, GatherAlong, PutAlong, ScatterAdd
 from caffelite.ir.tensor import Tensor
 
 AHEAD = 4  # rows, which no hardware prefetcher could guess
@@ -74,27 +74,45 @@ def scatter_add(plan: KernelPlan, op: ScatterAdd) -> None:
 
 class Picking(NamedTuple):
     table: Floats  # [outer][length][inner]
-    indices: Floats  # [outer][inner], as is the result
-    result: Floats
-    count: Int
+    indices: Floats  # [outer][picks][inner], as are the values
+    values: Floats
+    lines: Int  # outer * inner
     length: Int
+    picks: Int
     inner: Int
     tasks: Int
 
 
 @kernel(Picking)
-def pick_values(job: Picking, task: Value, scratch: Pointer) -> None:
-    start, end = dsl.share(job.count, job.tasks, task)
+def move_values(job: Picking, task: Value, scratch: Pointer, puts: bool) -> None:
+    """A task takes whole lines along the axis, so no two write to one place."""
+    start, end = dsl.share(job.lines, job.tasks, task)
     for outer in loop(start // job.inner, (end + job.inner - 1) // job.inner):
         first = outer * job.inner
-        for at in loop(dsl.most(start, first), dsl.least(end, first + job.inner)):
-            job.result[at] = job.table[
-                first * job.length + _index(job.indices[at], job.length) * job.inner + at - first
-            ]
+        for pick in loop(job.picks):
+            for lane in loop(dsl.most(start - first, 0), dsl.least(end - first, job.inner)):
+                at = first * job.picks + pick * job.inner + lane
+                place = first * job.length + _index(job.indices[at], job.length) * job.inner + lane
+                if puts:
+                    job.table[place] = job.values[at]
+                else:
+                    job.values[at] = job.table[place]
+
+
+def _move_along(plan: KernelPlan, table: Tensor, indices: Tensor, values: Tensor, axis: int, puts: bool) -> None:
+    """The indices lie as the values do."""
+    lines = math.prod(size for own, size in enumerate(table.shape) if own != axis)
+    tasks = tasks_for(lines, 4 * indices.size)
+    job = Picking(table, indices, values, lines, table.shape[axis], indices.shape[axis], table.strides[axis], tasks)
+    reads, written = ([table, indices, values], table) if puts else ([table, indices], values)
+    plan.native(lambda _: [Call(move_values.address(puts), job, tasks)], reads, [written])
 
 
 def gather_along(plan: KernelPlan, op: GatherAlong) -> None:
-    order, count = op.table.order, op.indices.size
-    table, indices, tasks = plan.dense(op.table, order), plan.dense(op.indices, order), tasks_for(count, 4 * count)
-    job = Picking(table, indices, op.result, count, table.shape[op.axis], table.strides[op.axis], tasks)
-    plan.native(lambda _: [Call(pick_values.address(), job, tasks)], [table, indices], [op.result])
+    table, indices = (plan.dense(own, op.table.order) for own in (op.table, op.indices))
+    _move_along(plan, table, indices, op.result, op.axis, puts=False)
+
+
+def put_along(plan: KernelPlan, op: PutAlong) -> None:
+    indices, values = (plan.dense(own, op.result.order) for own in (op.indices, op.values))
+    _move_along(plan, op.result, indices, values, op.axis, puts=True)

@@ -43,6 +43,8 @@ def lower(plan: KernelPlan, op: ir.Operation) -> None:
             reduce_axes(plan, op)
         case ir.GatherAlong():
             lookup.gather_along(plan, op)
+        case ir.PutAlong():
+            lookup.put_along(plan, op)
         case ir.Gather():
             lookup.gather(plan, op)
         case ir.ScatterAdd():
