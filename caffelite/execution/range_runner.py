@@ -123,7 +123,7 @@ class RangeRunner:
 
     def _without_forward(self) -> Passes:
         """As in Caffe, a backward pass may come first, and then reads what the blobs hold."""
-        require(not self.last.time, "the parameters were replaced or tied; run forward() first")
+        require(not self.last.time, "the parameters or the precision were replaced; run forward() first")
         passes, work = self._prepare(keeps_saved=True)
         self.last.kept, self._keeps_saved = work.keep, True
         return passes

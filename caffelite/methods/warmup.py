@@ -52,10 +52,12 @@ def warm_model(net: Net) -> None:
     """Run it as declared, then with another batch and with another image size, whose plans have other kernels."""
     net.forward()
     declared = {name: net.blobs[name].shape for name in net.inputs}
-    for more_images, more_pixels in ((1, 0), (0, 32), (1, 32)):
+    # Small images get direct products in place of Winograd's, and in bf16 their operands are stored differently.
+    small = 64 - max((n for shape in declared.values() for n in shape[2:]), default=64)
+    for more_images, more_pixels in ((1, 0), (0, 32), (1, 32), (0, small)):
         for name, shape in declared.items():
             net.blobs[name].reshape(
-                *(n + more_images for n in shape[:1]), *shape[1:2], *(n + more_pixels for n in shape[2:])
+                *(n + more_images for n in shape[:1]), *shape[1:2], *(max(1, n + more_pixels) for n in shape[2:])
             )
         with suppress(CaffeError):  # a net with an InnerProduct layer takes only one image size
             net.forward()

@@ -134,8 +134,8 @@ def slide_weights(job: Forward, task: Value, scratch: Pointer, stride: int) -> N
                         for due, own in zip(dues, windows):
                             due.value = _dot(between[own], middle, due.value)
                     last = column(pixel * stride + 2, channel)
-                    for row, (due, begun, own) in enumerate(zip(dues, beguns, windows)):
-                        cell = scratch + (pixel + row * BLOCK_PIXELS) * pitch + (channel - start)
+                    for line, (due, begun, own) in enumerate(zip(dues, beguns, windows)):
+                        cell = scratch + (pixel + line * BLOCK_PIXELS) * pitch + (channel - start)
                         cell.store(_dot(last[own], right, due.value))
                         if stride == 1:
                             due.value = _dot(last[own], middle, begun.value)

@@ -89,7 +89,8 @@ def transformed_weights(plan: KernelPlan, weights: Tensor, scheme: Scheme) -> Te
     units = groups * ceil_div(outputs, PANEL) * ceil_div(channels, UNIT_CHANNELS)
     tap_step, tasks = weights.strides[4], tasks_for(units, result.size)
     lowest = weights.view((), (), min(0, tap_step * (scheme.kernel**2 - 1)))
-    source = lowest, *weights.strides[:3], tap_step, outputs, channels
+    group_step, output_step, channel_step = weights.strides[:3]
+    source = lowest, group_step, output_step, channel_step, tap_step, outputs, channels
     job = WeightTransform(*source, result, result.shape[2], int(result.size > MOST_CACHED), units, tasks)
     plan.native(
         lambda _: [Call(transform_weights.address(scheme), job, tasks, scheme.area * PANEL)], [weights], [result]
