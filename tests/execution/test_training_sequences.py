@@ -154,7 +154,7 @@ class Driver:
                 self.model.net.backward()
                 self.model.backward()
             except caffe.CaffeError as error:
-                assert not self.model.observable or (self.model.is_rewired and "replaced or tied" in str(error))
+                assert not self.model.observable or (self.model.is_rewired and "were replaced" in str(error))
                 self.model.diff = {}
                 self.do_clear()
 
