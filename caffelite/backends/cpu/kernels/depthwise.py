@@ -41,18 +41,15 @@ class Slide(NamedTuple):
     width: Int
     channels: Int
     block_pixels: Int
-    units: Int  # how many blocks of pixels there are, in all bands of all images
+    lines: Int  # rows in all images, which tasks share as the neighbouring products share their pixels
     tasks: Int
 
     @staticmethod
-    def of(x: Tensor, window: Window, shape: Shape, band: int) -> Slide:
+    def of(x: Tensor, window: Window, shape: Shape) -> Slide:
         images, channels, height, width = shape
-        block_pixels = even_size(width, BLOCK_PIXELS)
-        units = images * ceil_div(height, band) * ceil_div(width, block_pixels)
-        tasks = tasks_for(
-            units, images * height * width * ceil_div(channels, LANES) * CYCLES_PER_VECTOR, TASKS_PER_THREAD
-        )
-        return Slide(Image.of(x, window.pad), height, width, channels, block_pixels, units, tasks)
+        lines, cycles = images * height, images * height * width * ceil_div(channels, LANES) * CYCLES_PER_VECTOR
+        tasks = tasks_for(ceil_div(lines, BAND_ROWS), cycles, TASKS_PER_THREAD)
+        return Slide(Image.of(x, window.pad), height, width, channels, even_size(width, BLOCK_PIXELS), lines, tasks)
 
 
 class _Block(NamedTuple):
@@ -65,14 +62,12 @@ class _Block(NamedTuple):
     column: Callable[..., list[Value]]
 
 
-def _block(job: Slide, unit: Value, stride: int, band: int) -> _Block:
-    x, (line, block) = job.x, divmod(unit, (job.width + job.block_pixels - 1) // job.block_pixels)
-    image, index = divmod(line, (job.height + (band - 1)) // band)
-    y, left = index * band, block * job.block_pixels
+def _block(job: Slide, line: Value, end: Value, left: Value, stride: int, band: int) -> _Block:
+    x, (image, y) = job.x, divmod(line, job.height)
     rows = [y * stride - x.pad_y + row for row in range((band - 1) * stride + 3)]
     starts = [x.values + image * x.image_pitch + row * x.row_pitch for row in rows]
     widths = [select(row.is_below(x.height), x.width, 0) for row in rows]
-    ahead = select(rows[-1] + band * stride < x.height, x.row_pitch * (band * stride), 0)
+    ahead = select((rows[-1] + band * stride < x.height) & (line + band < end), x.row_pitch * (band * stride), 0)
 
     def column(i: Value | int, channel: Value, width: int = LINE) -> list[Value]:
         at = left * stride - x.pad_x + i
@@ -83,11 +78,20 @@ def _block(job: Slide, unit: Value, stride: int, band: int) -> _Block:
         return [place.load(width) for place in places]
 
     pixels = dsl.least(job.width - left, job.block_pixels)
-    return _Block((image * job.height + y) * job.width + left, pixels, dsl.least(job.height - y, band), column)
+    return _Block(line * job.width + left, pixels, _band_height(job, line, end, band), column)
+
+
+def _band_height(job: Slide, line: Value, end: Value, band: int) -> Value:
+    return dsl.least(dsl.least(job.height - line % job.height, end - line), band)
 
 
 def _blocks(job: Slide, task: Value, stride: int, band: int) -> Iterator[_Block]:
-    return (_block(job, unit, stride, band) for unit in loop(*dsl.share(job.units, job.tasks, task)))
+    start, end = dsl.share(job.lines, job.tasks, task)
+    line = Variable(start)
+    with dsl.while_(lambda: line.value < end):
+        for left in loop(0, job.width, job.block_pixels):
+            yield _block(job, line.value, end, left, stride, band)
+        line.value += _band_height(job, line.value, end, band)
 
 
 def _dot(values: list[Value], weights: list[Value], total: Value | None = None) -> Value:
@@ -149,7 +153,7 @@ def convolve(plan: KernelPlan, x: Tensor, taps: Tensor, window: Window, result: 
     """`taps` is a view [3, 3, channels] that is contiguous along the channels."""
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        slide = Slide.of(x, window, result.shape, BAND_ROWS)
+        slide = Slide.of(x, window, result.shape)
         job = Forward(slide, taps, taps.strides[0], taps.strides[1], fused.epilogue(slide.tasks))
         scratch = BAND_ROWS * BLOCK_PIXELS * staggered(BLOCK_CHANNELS)
         return [Call(slide_weights.address(window.stride[0]), job, slide.tasks, scratch)]
@@ -201,7 +205,7 @@ def slide_sums(job: Gradient, task: Value, scratch: Pointer, stride: int) -> Non
 
 
 def weight_gradient(plan: KernelPlan, x: Tensor, dy: Tensor, window: Window, result: Tensor) -> None:
-    slide = Slide.of(x, window, dy.shape, 1)
+    slide = Slide.of(x, window, dy.shape)
     partials = Tensor.empty((slide.tasks, 9, staggered(slide.channels)))
     job = Gradient(slide, dy, dy.stride_over((0, 2, 3)), partials, partials.shape[2])
     plan.native(lambda fused: [Call(slide_sums.address(window.stride[0]), job, slide.tasks)], [x, dy], [partials])

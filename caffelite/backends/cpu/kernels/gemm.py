@@ -25,7 +25,6 @@ from caffelite.support import cores
 PANELS_IN_CACHE = LEVEL2 // 4  # floats; as much again is being fetched
 LEAST_COLUMNS = 128  # that share one read of the left operand
 MOST_COLUMNS = 8192  # a shallow product waits for its result's memory, which likes long stretches
-PAGE, MOST_PAGES = 1024, 384  # floats in a page of memory, and pages in a task's part of the result
 LEAST_ROWS = 48  # that share one read of the panels
 MOST_KEPT_ROWS = 264  # whose sums wait in scratch memory for the next block of depth
 
@@ -186,8 +185,6 @@ def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[
     row_parts = min(ceil_div(wanted, ceil_div(columns, width)), ceil_div(rows, 2 * TILE_ROWS))
     if block_depth < part_depth:
         row_parts = max(row_parts, ceil_div(rows, MOST_KEPT_ROWS))
-    if width < columns and columns >= PAGE:  # tasks that follow each other then find their rows' pages in the TLB
-        row_parts = max(row_parts, ceil_div(rows, MOST_PAGES))
     cut = (row_parts, ceil_div(columns, width))
     row_parts, column_parts = balanced(cut, (rows, columns), groups * parts, min(tasks, cores.threads))
     width = round_up(ceil_div(columns, column_parts), PANEL)
