@@ -152,9 +152,10 @@ class Pointer:
     def gather(self, offsets: Sequence[Any]) -> Value:
         return vector_of([self[offset] for offset in offsets])
 
-    def prefetch(self, level: int = 2) -> None:
+    def prefetch(self, to_write: bool = False) -> None:
+        """`to_write` also takes the line from other cores, which the store would otherwise wait for."""
         address = builder.bitcast(self.ir, ir.IntType(8).as_pointer())
-        intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(int(to_write)), I32(2), I32(1))
 
     @property
     def address(self) -> Value:

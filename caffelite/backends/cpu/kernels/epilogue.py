@@ -22,7 +22,10 @@ class Block(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """How a kernel hands over its blocks. `streams` lists what they will touch: address, row pitch, bytes a value."""
+    """How a kernel hands over its blocks.
+
+    `streams` lists what they will touch: each one's address, row pitch, bytes a value, and whether it is written.
+    """
 
     function: Int
     arguments: Ints
@@ -34,8 +37,9 @@ class Epilogue(NamedTuple):
 
     def prefetch(self, row: Value, rows: Any, column: Value, columns: Any) -> None:
         for stream in loop(self.stream_count):
-            address, pitch, size = (self.streams[3 * stream + word] for word in range(3))
+            address, pitch, size, is_written = (self.streams[4 * stream + word] for word in range(4))
             corner = address + (row * pitch + column) * size
-            for offset in range(0, columns, LINE) if isinstance(columns, int) else loop(0, columns, LINE):
-                for line in range(rows) if isinstance(rows, int) else loop(rows):
-                    (corner + line * (pitch * size) + offset * size).pointer().prefetch()
+            for to_write in dsl.either(is_written > 0):
+                for offset in range(0, columns, LINE) if isinstance(columns, int) else loop(0, columns, LINE):
+                    for line in range(rows) if isinstance(rows, int) else loop(rows):
+                        (corner + line * (pitch * size) + offset * size).pointer().prefetch(to_write)

@@ -113,8 +113,8 @@ class FusedPointwise:
         strides: Any = [(operand.stride_over(head.columns), operand.stride_over(rows)) for operand in self.operands]
         code, words = self._bind(strides, math.prod(shape[axis] for axis in head.columns), slots)
         streams = {
-            operand.identity: (operand, steps[1], value_bytes(operand))
-            for operand, steps, access in zip(self.operands, strides, code.access)
+            operand.identity: (operand, steps[1], value_bytes(operand), int(index >= self.loads))
+            for index, (operand, steps, access) in enumerate(zip(self.operands, strides, code.access))
             if access == "v" and operand.buffer is not POSITIONS
         }
         chosen = list(streams.values())[:MAX_STREAMS]
