@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from caffelite.net_spec import params as params
     from caffelite.net_spec import to_proto as to_proto
     from caffelite.onnx import export_onnx as export_onnx
+    from caffelite.onnx import import_onnx as import_onnx
     from caffelite.proto.caffe_pb2 import TEST as TEST
     from caffelite.proto.caffe_pb2 import TRAIN as TRAIN
     from caffelite.proto.caffe_pb2 import LayerParameter as LayerParameter
@@ -71,7 +72,7 @@ _EXPORTS = {
     "classifier": "Classifier",
     "detector": "Detector",
     "errors": "CaffeError",
-    "onnx": "export_onnx",
+    "onnx": "export_onnx import_onnx",
     "layers": "layer_type_list",
     "layers.python": "Layer",
     "methods.dropout.averaging": "average_thinned",

@@ -20,6 +20,10 @@ GROUPS = {
         "predict": "print the likeliest classes of images",
         "finetune": "adapt a trained net to a folder of images",
         "extract_features": "write the values of named blobs to a database",
+    },
+    "Get and convert nets": {
+        "pretrained": "fetch a net that was trained on ImageNet",
+        "import": "convert an ONNX model to Caffe's files",
         "export": "convert a net to ONNX",
     },
     "Prepare data": {
@@ -38,6 +42,7 @@ GROUPS = {
     },
     "Set up": {
         "demo": "train a small net, to try things out",
+        "adopt": "stand in for make in a checkout of Caffe",
         "device_query": "describe the processor that nets run on",
         "warmup": "compile the kernels ahead of time",
         "upgrade_net_proto_text": "rewrite an old net prototxt in today's format",
