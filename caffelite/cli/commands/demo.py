@@ -10,7 +10,6 @@ Example:
 from __future__ import annotations
 
 import argparse
-import shlex
 from pathlib import Path
 
 from caffelite.cli import parser_for
@@ -18,6 +17,7 @@ from caffelite.cli.commands.train import train
 from caffelite.cli.flags import add_force
 from caffelite.cli.terminal import say
 from caffelite.support.escaping import printable
+from caffelite.support.quoting import command_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +32,10 @@ def run(args: argparse.Namespace) -> None:
     folder = Path(args.folder)
     solver_file = write_demo(folder, args.force)
     command = ["train", "--solver", str(solver_file)]
-    say(f"Wrote the example to {folder}. Running: caffelite {shlex.join(command)}")
+    say(f"Wrote the example to {folder}. Running: caffelite {command_line(command)}")
     solver = train(parser_for("train").parse(command[1:]))
     if solver.iter < solver.param.max_iter:
-        print(printable(f"To go on: caffelite {shlex.join(command)} --snapshot latest"))
+        print(printable(f"To go on: caffelite {command_line(command)} --snapshot latest"))
         return
     data_layer = solver.net.layers[0].message
     flags = {
@@ -46,4 +46,4 @@ def run(args: argparse.Namespace) -> None:
     }
     words = [*(word for flag in flags.items() for word in flag), folder / "samples" / "sneaker.png"]
     print(f"accuracy = {solver.test_scores[0]['accuracy'][0]:g}")
-    print(printable(f"Try next: caffelite predict {shlex.join(map(str, words))}"))
+    print(printable(f"Try next: caffelite predict {command_line(words)}"))
