@@ -1,4 +1,4 @@
-"""Caffe's six solvers. `solver` has the loop, `rules` the formulas, and `update` decides where they run."""
+"""Caffe's six solvers, and AdamW. `solver` has the loop, `rules` the formulas, and `update` decides where they run."""
 
 from __future__ import annotations
 
@@ -29,6 +29,10 @@ class AdaDeltaSolver(Solver):
 
 class AdamSolver(Solver):
     type = "Adam"
+
+
+class AdamWSolver(Solver):
+    type = "AdamW"
 
 
 _CLASSES = {kind.type: kind for kind in Solver.__subclasses__()}

@@ -54,8 +54,9 @@ class RuleRecorder:
         self._array = self._inputs.array()
 
     def set_inputs(self, rate: float, iteration: int) -> None:
-        s = self.settings
-        self._array[:] = rate * self.rule.correction(s, iteration), *(getattr(s, name) for name in Constants._fields)
+        constants = {name: getattr(self.settings, name) for name in Constants._fields}
+        inputs = {"rate": rate} | constants | self.rule.inputs(self.settings, rate, iteration + 1)
+        self._array[:] = tuple(inputs.values())
 
     def record(
         self, plan: Plan, buffers: ParameterBuffers, state: ParameterState, gradient: Expr, shape: Shape
@@ -65,9 +66,12 @@ class RuleRecorder:
         rate, *others = (self._inputs.view((), (), index).along(0, len(shape)) for index in range(self._inputs.size))
         constants = Constants(*others)
         penalty = sign(weights) if self.settings.regularization_type == "L1" else weights
-        total = plan.compute(gradient + constants.weight_decay * spec.decay_mult * penalty, range(len(shape)))
+        decay = constants.weight_decay * spec.decay_mult * penalty
+        total = plan.compute(gradient if self.rule.decouples_decay else gradient + decay, range(len(shape)))
         history = [Tensor.over(each, shape) for each in state.history]
         update = self.rule.record(plan, constants, rate * spec.lr_mult, total, history)
+        if self.rule.decouples_decay:
+            update = update + spec.lr_mult * decay
         if self.shows_updates and not self.rule.update_is_history:
             plan.assign(diff := buffers.diff(state.blob, shape), update)
             update = diff

@@ -63,16 +63,24 @@ def _adam(plan: Plan, s: Constants, rate: Expr, gradient: Tensor, history: Histo
     return rate * mean / (sqrt(squares) + s.delta)
 
 
-def _adam_correction(s: SolverParameter, iteration: int) -> float:
-    return math.sqrt(1 - s.momentum2 ** (iteration + 1)) / (1 - s.momentum ** (iteration + 1))
+def _adam_inputs(s: SolverParameter, rate: float, update: int) -> dict[str, float]:
+    return {"rate": rate * (math.sqrt(1 - s.momentum2**update) / (1 - s.momentum**update))}
+
+
+def _adamw_inputs(s: SolverParameter, rate: float, update: int) -> dict[str, float]:
+    """Caffe's Adam adds delta before it corrects the squares' bias. AdamW adds it afterwards, as PyTorch does."""
+    delta = s.delta * math.sqrt(1 - s.momentum2**update)
+    return _adam_inputs(s, rate, update) | {"delta": delta, "weight_decay": rate * s.weight_decay}
 
 
 class Rule(NamedTuple):
     record: Callable[[Plan, Constants, Expr, Tensor, History], Expr]
     histories: int  # arrays for each parameter
     decays: tuple[str, ...]  # the settings that weigh old history against new
-    correction: Callable[[SolverParameter, int], float] = lambda settings, iteration: 1.0  # a factor on the rate
+    # The rate, and the constants that differ from the settings, at the update of this number, which counts from 1.
+    inputs: Callable[[SolverParameter, float, int], dict[str, float]] = lambda settings, rate, update: {"rate": rate}
     update_is_history: bool = False
+    decouples_decay: bool = False  # whether weight decay joins the update, and not the gradient
 
 
 RULES = {
@@ -81,5 +89,6 @@ RULES = {
     "AdaGrad": Rule(_adagrad, 1, ()),
     "RMSProp": Rule(_rmsprop, 1, ("rms_decay",)),
     "AdaDelta": Rule(_adadelta, 2, ("momentum",)),
-    "Adam": Rule(_adam, 2, ("momentum", "momentum2"), _adam_correction),
+    "Adam": Rule(_adam, 2, ("momentum", "momentum2"), _adam_inputs),
+    "AdamW": Rule(_adam, 2, ("momentum", "momentum2"), _adamw_inputs, decouples_decay=True),
 }

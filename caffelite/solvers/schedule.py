@@ -27,6 +27,12 @@ def _poly(s: SolverParameter, iteration: int, steps: int) -> float:
     return s.min_lr + (s.base_lr - s.min_lr) * math.pow(max(0.0, 1 - iteration / s.max_iter), s.power)
 
 
+def _cosine(s: SolverParameter, iteration: int, steps: int) -> float:
+    start = _warm_up(s)
+    done = (iteration - start) / (s.max_iter - start) if iteration < s.max_iter else 1.0
+    return s.min_lr + (s.base_lr - s.min_lr) * (1 + math.cos(math.pi * done)) / 2
+
+
 def _multifixed(s: SolverParameter, iteration: int, steps: int) -> float:
     return next((rate for rate, last in zip(s.stagelr, s.stageiter) if iteration <= last), s.stagelr[-1])
 
@@ -39,6 +45,7 @@ POLICIES = {
     "inv": _on_base(lambda s, i, steps: (1 + s.gamma * i) ** -s.power, "gamma", "power"),
     "poly": Policy(("base_lr", "power", "max_iter"), _poly),
     "sigmoid": _on_base(lambda s, i, steps: 1 / (1 + math.exp(min(-s.gamma * (i - s.stepsize), 700))), "gamma"),
+    "cosine": Policy(("base_lr", "max_iter"), _cosine),
     "plateau": _on_base(lambda s, i, steps: s.gamma**steps, "gamma", "plateau_winsize"),
     "multifixed": Policy(("stagelr", "stageiter"), _multifixed),
 }
@@ -58,7 +65,8 @@ def check_schedule(settings: SolverParameter) -> None:
                 require(0 <= value < math.inf, f'{field} is {value:g}; lr_policy "{name}" needs it at 0 or above')
     rates, ends = len(settings.stagelr), len(settings.stageiter)
     require(name != "multifixed" or rates == ends, f"there are {rates} stagelr and {ends} stageiter; give one for each")
-    require(name != "poly" or settings.min_lr <= settings.base_lr, 'min_lr is above base_lr, so "poly" cannot fall')
+    if name in ("poly", "cosine"):
+        require(settings.min_lr <= settings.base_lr, f'min_lr is above base_lr, so "{name}" cannot fall')
     require(not (settings.warmup_iter and settings.rampup_interval), "give warmup_iter or rampup_interval, not both")
     require("base_lr" in given or not _warm_up(settings), "base_lr is missing; a warm-up needs it to climb to")
 

@@ -64,6 +64,8 @@ class Solver:
             param.type = self.type
         if fork:
             param.fork = fork
+        if param.type == "AdamW" and not param.HasField("momentum"):
+            param.momentum = 0.9
         with located(settings.source):
             check_settings(param)
             check_evaluation(param)

@@ -49,3 +49,13 @@ def test_a_plateau_resumes_exactly_from_any_iteration(form):
 def test_a_schedule_that_cannot_work_is_refused(settings, message):
     with pytest.raises(CaffeError, match=message):
         make_solver(settings)
+
+
+def test_a_cosine_falls_from_the_end_of_the_warm_up_to_the_last_iteration():
+    solver = make_solver('lr_policy: "cosine" max_iter: 8 warmup_iter: 2 warmup_start_lr: 0.04 min_lr: 0.02')
+    rates = []
+    for _ in range(10):
+        rates.append(solver.lr)
+        solver.step(1)
+    swing = 0.02 * 3**0.5
+    np.testing.assert_allclose(rates, [0.04, 0.07, 0.1, 0.06 + swing, 0.08, 0.06, 0.04, 0.06 - swing, 0.02, 0.02], 1e-6)

@@ -260,3 +260,19 @@ def test_a_parameter_layer_accumulates_over_iter_size(observable):
     thrice.step(2)
     assert weights_of(once.net)[-1].all()
     assert_allclose(weights_of(thrice.net)[-1], weights_of(once.net)[-1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("extra", ["", "iter_size: 2"])
+def test_adamw_decays_the_weights_outside_its_averages(extra):
+    net = two_layers("param { lr_mult: 2 decay_mult: 3 } param { decay_mult: 0 }")
+    solver = make_solver(f'type: "AdamW" momentum2: 0.99 delta: 0.01 weight_decay: 0.1 {extra}', net)
+    means, squares = [0] * 4, [0] * 4
+    for t in (1, 2, 3):
+        before, grads = weights_of(solver.net), gradients(solver.net)
+        solver.step(1)
+        for i, (blob, rate, decay) in enumerate(zip(blobs_of(solver.net), (0.2, 0.1, 0.1, 0.1), (0.3, 0, 0.1, 0.1))):
+            means[i], squares[i] = 0.9 * means[i] + 0.1 * grads[i], 0.99 * squares[i] + 0.01 * grads[i] ** 2
+            step = means[i] / (1 - 0.9**t) / (np.sqrt(squares[i] / (1 - 0.99**t)) + 0.01)
+            update = rate * (step + decay * before[i])
+            assert_allclose(blob.diff, update, rtol=1e-4, atol=1e-6)
+            assert_allclose(blob.data, before[i] - update, rtol=1e-4, atol=1e-6)
