@@ -78,7 +78,9 @@ def open_image(data: bytes) -> tuple[Image.Image, int]:
     """An image whose pixels are not decoded yet, and the EXIF orientation that they will still need."""
     data, exif = split_metadata(data)
     image = Image.open(io.BytesIO(data), formats=FORMATS)
-    image.info.pop("xmp", None)  # Pillow turns a TIFF as it decodes it, and would go by this too
+    if image.format == "TIFF" and isinstance(xmp := image.info.get("xmp"), bytes) and b"Orientation" in xmp:
+        # Pillow turns a TIFF by itself, and would go by this too.
+        image = Image.open(io.BytesIO(data.replace(xmp, bytes(len(xmp)), 1)), formats=FORMATS)
     exif = exif or image.info.get("exif", b"")
     return image, exif_orientation(exif) if exif else 1
 
