@@ -66,7 +66,8 @@ def test_batch_norm_scale_and_relu_train_inside_their_neighbours_passes():
     groups = [(each.direction, each.layers) for each in steps(net, lambda: (net.forward(), net.backward()))]
     assert [layers for _, layers in groups if len(layers) > 2] == [(2, 3, 4), (6, 7, 8), (9, 8, 7, 6), (5, 4, 3, 2)]
     assert {("forward", (1, 2)), ("forward", (5, 6))} <= set(groups)  # the moments are taken in the convolution
-    assert len(groups) <= 29  # most of them work on a value for each channel
+    # Most work on a value for each channel. A convolution's own groups vary with the number of threads.
+    assert len([layers for _, layers in groups if layers not in [(1,), (5,)]]) <= 22
 
 
 def test_an_update_runs_inside_the_product_that_gives_its_gradient():
