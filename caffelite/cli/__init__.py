@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from caffelite.cli.flags import Parser, is_flag, with_flag_files
+from caffelite.cli.streams import discard_output, prepare_streams
 from caffelite.errors import CaffeError, suggestion
 from caffelite.support.escaping import printable
 from caffelite.version import VERSION
@@ -123,6 +124,8 @@ def _explain(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit status."""
+    if argv is None:  # a script that passes its own words keeps its streams as they are
+        prepare_streams()
     try:
         try:
             _dispatch([os.fspath(word) for word in (sys.argv[1:] if argv is None else argv)])
@@ -136,8 +139,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("caffelite: interrupted", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout again as it exits, and would report the same closed pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return BROKEN_PIPE
     except (CaffeError, OSError, MemoryError) as error:
         print(printable(f"caffelite: error: {_explain(error)}"), file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import os
 import re
 import shutil
@@ -55,6 +56,12 @@ def _read_flags(path: str) -> list[str]:
             require(re.match(r"--?[A-Za-z][\w-]*(=|$)", flag), f"{path}:{number}: write one --flag=value on each line")
             flags.append(flag)
     return flags
+
+
+def wildcard_matches(word: str) -> list[str]:
+    """The paths that fit a pattern, or else the word itself. As in Windows' own commands, brackets are plain text."""
+    matches = sorted(glob.glob(word.replace("[", "[[]"))) if re.search(r"[*?]", word) else []
+    return [os.path.join(os.curdir, path) if path.startswith("-") else path for path in matches] or [word]
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
@@ -134,6 +141,8 @@ class Parser(argparse.ArgumentParser):
         words = self._respell(words, glog.flags() | own_flags)
         logging = glog.parse_args([word for word in words if word.partition("=")[0] in glog_options])
         words = [word for word in words if word.partition("=")[0] not in glog_options]
+        if os.name == "nt":  # whose shells leave this to the program; a flag's one value is joined to it by now
+            words = [path for word in words for path in ([word] if is_flag(word) else wildcard_matches(word))]
         args = self.parse_args(words) if self._subcommands or "--" in words else self.parse_intermixed_args(words)
         return argparse.Namespace(**vars(logging) | vars(args))
 

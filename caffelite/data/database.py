@@ -28,6 +28,16 @@ def import_plyvel() -> ModuleType:
     return import_extra("plyvel", "leveldb", "A LevelDB database")
 
 
+def open_leveldb(folder: Path, **options: Any) -> Any:
+    try:  # on Windows, LevelDB takes names in the system's code page
+        name = str(folder).encode("mbcs") if os.name == "nt" else os.fsencode(folder)
+    except UnicodeEncodeError:
+        raise CaffeError(
+            f"LevelDB cannot spell {folder.parent} in this system's code page; use another folder, or LMDB"
+        ) from None
+    return import_plyvel().DB(name, **options)
+
+
 class Database(ABC):
     """Records in the order of their keys, for any number of readers at once."""
 

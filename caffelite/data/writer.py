@@ -11,7 +11,7 @@ from pathlib import Path
 import lmdb
 
 from caffelite.blob import Array
-from caffelite.data.database import Record, import_plyvel
+from caffelite.data.database import Record, import_plyvel, open_leveldb
 from caffelite.data.datum import image_record
 from caffelite.errors import CaffeError, require
 from caffelite.formats.atomic import atomic_path, refuse_existing
@@ -52,7 +52,8 @@ class DatabaseWriter(ABC):
 class _LmdbWriter(DatabaseWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._environment = lmdb.open(str(folder), map_size=2**20, sync=False)  # `atomic_path` syncs at the end
+        # `atomic_path` syncs at the end. With `create`, lmdb misreads a Windows path that is not ASCII.
+        self._environment = lmdb.open(str(folder), map_size=2**20, sync=False, create=False)
 
     def _commit(self, records: list[Record]) -> None:
         while True:
@@ -70,7 +71,7 @@ class _LmdbWriter(DatabaseWriter):
 class _LevelDbWriter(DatabaseWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._handle = import_plyvel().DB(str(folder), create_if_missing=True, block_size=2**16)
+        self._handle = open_leveldb(folder, create_if_missing=True, block_size=2**16)
 
     def _commit(self, records: list[Record]) -> None:
         with self._handle.write_batch() as batch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from caffelite.errors import CaffeError
 from caffelite.formats.text import PathLike
 
 OUT_OF_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+IN_USE = (5, 32)  # Windows' "access denied" and "sharing violation", which an open file gives to a rename
+PATIENCE_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6, 1)
 
 
 def refuse_existing(path: PathLike, force: bool) -> None:
@@ -35,15 +38,39 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         raise CaffeError(f"cannot make the folder {target.parent}: {error.strerror}") from error
     temporary = _unused_sibling(target, "partial")
     try:
+        if os.name == "nt" and target.is_dir():
+            for file in filter(Path.is_file, target.iterdir()):
+                move(file, file)  # fails now, before the work, if the old folder is in use
         yield temporary
         _publish(temporary, target)
     except OSError as error:
+        if _is_in_use(error) and error.filename2:
+            raise CaffeError(
+                f"cannot write {path}: it is read-only, or open in a net or another program. "
+                "Close it, or choose another name."
+            ) from error
         # The caller may also be reading files, and their errors are not about this one.
         if error.errno in OUT_OF_ROOM or temporary.name in str(error):
             raise CaffeError(f"cannot write {path}: {os.strerror(error.errno) if error.errno else error}") from error
         raise
     finally:
         _remove(temporary)
+
+
+def move(source: Path, target: Path) -> Path:
+    """Rename, over any file at `target`. On Windows that waits for scanners, which open each new file for a moment."""
+    for seconds in PATIENCE_SECONDS:
+        try:
+            return source.replace(target)
+        except OSError as error:
+            if not _is_in_use(error):
+                raise
+        time.sleep(seconds)
+    return source.replace(target)
+
+
+def _is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in IN_USE
 
 
 def _unused_sibling(target: Path, suffix: str) -> Path:
@@ -55,18 +82,20 @@ def _publish(temporary: Path, target: Path) -> None:
         _sync(entry)
     if temporary.is_dir() and target.exists():
         # No system call replaces a folder that has files in it.
-        old = target.rename(_unused_sibling(target, "old"))
+        old = move(target, _unused_sibling(target, "old"))
         try:
-            temporary.rename(target)
+            move(temporary, target)
         except BaseException:
-            old.rename(target)
+            move(old, target)
             raise
         _remove(old)
+    elif target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(temporary))
     else:
-        if target.is_file():
+        if target.is_file() and os.name != "nt":  # where the only mode is read-only, which forbids replacing
             with suppress(OSError):  # some file systems have no permissions
                 shutil.copymode(target, temporary)
-        temporary.replace(target)
+        move(temporary, target)
     _sync(target.parent)
 
 
