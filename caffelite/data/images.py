@@ -156,6 +156,14 @@ def resize_bilinear(image: Array, height: int, width: int) -> Array:
     return resized.reshape(height, width, *image.shape[2:])
 
 
+def resize_antialiased(image: Array, height: int, width: int, interpolation: str) -> Array:
+    """A uint8 image at another size, by Pillow's "bilinear" or "bicubic" filter, which widens as it shrinks."""
+    check_size(height, width)
+    picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+    resized = picture.resize((width, height), Image.Resampling[interpolation.upper()])
+    return np.asarray(resized).reshape(height, width, -1)
+
+
 def _taps(old: int, new: int, clamp: bool) -> tuple[Array, Array]:
     """The old pixels before and after the centre of each new one on an axis, and their weights: both (2, new)."""
     centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)

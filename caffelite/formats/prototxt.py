@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
@@ -13,6 +13,7 @@ from caffelite.errors import CaffeError, located
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.forks import fork_name
 from caffelite.formats.kinds import HEAD_BYTES, Kind, identify, wrong_kind
+from caffelite.formats.record import record_in_comments
 from caffelite.formats.syntax import parse_text
 from caffelite.formats.text import PathLike, decode, open_input, read_limited
 from caffelite.formats.upgrade import upgrade_net, upgrade_solver
@@ -27,6 +28,7 @@ class NetFile:
     message: NetParameter
     places: list[str]
     source: str
+    record: str = ""  # of the preprocessing, from the comments
 
 
 def read_net(path: PathLike) -> NetFile:
@@ -38,7 +40,7 @@ def parse_net(text: str, source: str) -> NetFile:
     blocks = parse_text(text, message, source, Kind.NET)
     places = [f"{source}:{block.first}" for block in blocks if block.field in ("layer", "layers")]
     input_place = next((f"{source}:{block.first}" for block in blocks if block.field == "input"), source)
-    return _upgraded(message, places, source, input_place)
+    return replace(_upgraded(message, places, source, input_place), record=record_in_comments(text))
 
 
 def net_from_message(message: NetParameter, source: str) -> NetFile:
@@ -67,9 +69,9 @@ def read_solver(path: PathLike) -> SolverParameter:
     return solver
 
 
-def write_prototxt(message: Message, path: PathLike) -> None:
+def write_prototxt(message: Message, path: PathLike, comments: str = "") -> None:
     with atomic_path(path) as temporary:
-        temporary.write_bytes(text_format.MessageToString(message, as_utf8=True).encode())
+        temporary.write_bytes((text_format.MessageToString(message, as_utf8=True) + comments).encode())
 
 
 def _read(path: PathLike, expected: Kind) -> str:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
-from caffelite.cli.image_flags import add_image_flags, preprocessing_from
+from caffelite.cli.image_flags import add_image_flags, image_settings
 from caffelite.cli.net_flags import add_deploy_flags, deployed_net, note_device
 from caffelite.errors import require
 from caffelite.support.escaping import printable
@@ -42,19 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from caffelite.methods.record import Record, recall
     from caffelite.prediction import detects, predict, read_labels
     from caffelite.reports.boxes import draw_boxes
 
     note_device(args)
     with warnings_only(args):
-        net = deployed_net(args)
+        net, record = deployed_net(args), recall(args.model, args.weights) or Record()
         require(not args.output or detects(net, args.blob), "--output draws boxes, and this net has no DetectionOutput")
         outputs = _output_paths(args.images, args.output, args.force) if args.output else None
         results = predict(
             net,
             args.images,
-            preprocessing_from(args),
-            labels=read_labels(args.labels) if args.labels else None,
+            record.preprocessing.overridden(**image_settings(args)),
+            labels=read_labels(args.labels) if args.labels else record.labels,
             **{name: getattr(args, name) for name in ("top", "threshold", "samples", "batch_size", "blob")},
         )
         records = []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
-from caffelite.cli.image_flags import add_image_flags, preprocessing_from
+from caffelite.cli.image_flags import add_image_flags, image_settings
 from caffelite.cli.net_flags import add_deploy_flags, comma_list, deployed_net, note_device
 from caffelite.support.escaping import printable
 
@@ -29,14 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from caffelite.methods.record import Record, recall
     from caffelite.methods.visualize.report import visualize
 
     note_device(args)
     images = [image for path in args.images for image in _images_at(path)]
     options = {name: getattr(args, name) for name in ("layers", "channels", "method", "batch_size", "force")}
     with warnings_only(args):
-        net = deployed_net(args)
-        print(printable(f"Wrote {visualize(net, images, args.output, preprocessing_from(args), **options)}"))
+        net, record = deployed_net(args), recall(args.model, args.weights) or Record()
+        preprocessing = record.preprocessing.overridden(**image_settings(args))
+        print(printable(f"Wrote {visualize(net, images, args.output, preprocessing, **options)}"))
 
 
 def _images_at(path: Path) -> list[Path]:

@@ -1,0 +1,1 @@
+"""Nets that were trained on ImageNet, written as Caffe's files."""

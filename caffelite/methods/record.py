@@ -1,0 +1,99 @@
+"""A model's record of its preprocessing and its classes. `formats/record.py` says where it lies in the files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from caffelite.errors import CaffeError, located, require
+from caffelite.formats.prototxt import NetFile, write_prototxt
+from caffelite.formats.record import RECORD_LAYER, CarriedRecord, record_comment, record_layer
+from caffelite.formats.text import PathLike
+from caffelite.formats.weights import read_weights, write_weights
+from caffelite.net import Net, net_file
+from caffelite.preprocessing import Preprocessing
+from caffelite.proto.caffe_pb2 import NetParameter
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    labels: Sequence[str] | None = None
+    credit: str = ""  # whose work the weights are, and under which licence
+
+
+def save_model(net: Net, model: PathLike, weights: PathLike, record: Record) -> None:
+    """Write a deployed net's prototxt and its weights, both with the record."""
+    require(net.inputs, f"{net.engine.file.source} has no Input layer; only a deployed net can keep a record")
+    shape, images = net.blobs[net.inputs[0]].shape[1:], record.preprocessing
+    require(len(shape) == 3, f'"{net.inputs[0]}" takes no images: each sample has the shape {shape}')
+    layers = [layer for layer in net.engine.stored_layers() if layer[0].name != RECORD_LAYER]
+    mean = images.whole_mean
+    fields = {
+        "credit": record.credit,
+        "size": shape[1:],
+        "channel_order": "RGB" if images.rgb else "BGR",
+        "mean": _shortest(images.mean_for(shape).mean((1, 2), dtype=np.float64)),
+        "scale": _shortest(images.scale_for(shape)),
+        "resize": None if images.resize is None else images.resize_for(shape),
+        "interpolation": images.interpolation,
+        "classifier": next((message.name for message, arrays in reversed(layers) if arrays), ""),
+        "labels": None if record.labels is None else list(record.labels),
+    }
+    lines = (f'"{name}": {json.dumps(value, indent=2 if name == "labels" else None)}' for name, value in fields.items())
+    text = ",\n".join([f'{{"{RECORD_LAYER}": {VERSION}', *lines]) + "}"
+    write_weights(weights, net.name, [*layers, record_layer(text, [mean] if mean[0].size > 1 else [])])
+    write_prototxt(net.engine.file.message, model, record_comment(text))
+
+
+def _shortest(values: Any) -> list[float]:
+    """Numbers that print with no more digits than float32 needs."""
+    return [float(str(value)) for value in np.ravel(values).astype(np.float32)]
+
+
+def recall(model: PathLike | NetParameter | NetFile, weights: PathLike | bytes) -> Record | None:
+    """The record in the weights, or else the prototxt's, or None."""
+    carried = CarriedRecord()
+    carried.note(read_weights(weights), "the weights" if isinstance(weights, bytes) else str(weights))
+    return _recalled(net_file(model), carried)
+
+
+def _recalled(file: NetFile, carried: CarriedRecord) -> Record | None:
+    text = carried.text or file.record
+    if not text:
+        return None
+    with located(carried.source if carried.text else file.source):
+        try:
+            return _decoded(json.loads(text), file, carried)
+        except (ValueError, TypeError, KeyError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CaffeError(f"the record of the preprocessing is damaged: {cause}") from None
+
+
+def _decoded(fields: dict[str, Any], file: NetFile, carried: CarriedRecord) -> Record:
+    require(fields[RECORD_LAYER] == VERSION, "the record of the preprocessing is from a newer caffelite; upgrade it")
+    resize, scale, labels = fields["resize"], [float(value) for value in fields["scale"]], fields["labels"]
+    preprocessing = Preprocessing(
+        carried.arrays[0] if carried.arrays else [float(value) for value in fields["mean"]],
+        scale[0] if len(scale) == 1 else scale,
+        {"RGB": True, "BGR": False}[fields["channel_order"]],
+        resize if resize is None or isinstance(resize, int) else _pair(resize),
+        fields["interpolation"],
+        _pair(fields["size"]),
+    )
+    # The names belong to one layer's outputs. A net that has been given another classifier has other classes.
+    classifier = fields["classifier"]
+    applies = classifier == carried.last_weighted and classifier in ("", *(layer.name for layer in file.message.layer))
+    return Record(preprocessing, list(map(str, labels)) if labels and applies else None, str(fields["credit"]))
+
+
+def _pair(values: Sequence[int]) -> tuple[int, int]:
+    height, width = map(int, values)
+    require(min(height, width) > 0, f"the record of the preprocessing has the size {height} x {width}")
+    return height, width
