@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from caffelite.cli.flags import Parser, is_flag, with_flag_files
 from caffelite.cli.streams import discard_output, prepare_streams
@@ -95,7 +95,7 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
     return None, words
 
 
-def _dispatch(words: list[str]) -> None:
+def run_command(words: list[str]) -> None:
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
     command, words = _split_command(with_flag_files(words))
@@ -122,13 +122,13 @@ def _explain(error: Exception) -> str:
     return str(error)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, dispatch: Callable[[list[str]], None] = run_command) -> int:
     """Run one command line, and return its exit status."""
     if argv is None:  # a script that passes its own words keeps its streams as they are
         prepare_streams()
     try:
         try:
-            _dispatch([os.fspath(word) for word in (sys.argv[1:] if argv is None else argv)])
+            dispatch([os.fspath(word) for word in (sys.argv[1:] if argv is None else argv)])
         finally:
             sys.stdout.flush()
     except SystemExit as stop:
