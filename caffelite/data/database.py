@@ -9,7 +9,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
@@ -188,17 +188,18 @@ class _LevelDb(Database):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        plyvel = import_plyvel()
-        self._error = plyvel.Error
-        private = Path(tempfile.mkdtemp(prefix="caffelite-leveldb-"))
-        weakref.finalize(self, _remove_private_folder, private, os.getpid())
+        self._error = import_plyvel().Error
+        private, cleanup = _private_folder(path.absolute()), ExitStack()
+        cleanup.callback(shutil.rmtree, private, ignore_errors=True)
+        weakref.finalize(self, _clean_up, cleanup, os.getpid())
         for file in path.absolute().iterdir():
             if file.suffix in (".ldb", ".sst"):
-                (private / file.name).symlink_to(file)
+                _link_table(file, private / file.name)
             elif file.suffix == ".log" or file.name == "CURRENT" or file.name.startswith("MANIFEST-"):
                 shutil.copyfile(file, private / file.name)
         with self._own_errors():
-            self._handle = plyvel.DB(str(private), paranoid_checks=True, max_open_files=100)
+            self._handle = open_leveldb(private, paranoid_checks=True, max_open_files=100)
+        cleanup.callback(self._handle.close)  # first, since Windows deletes no open file
 
     def _scan(self, start: bytes | None, values: bool) -> Iterator[Any]:
         return self._handle.iterator(start=start, include_value=values, fill_cache=False, verify_checksums=True)
@@ -207,9 +208,26 @@ class _LevelDb(Database):
         return [self._handle.get(key, fill_cache=False, verify_checksums=True) for key in keys]
 
 
-def _remove_private_folder(folder: Path, owner: int) -> None:
+def _private_folder(database: Path) -> Path:
+    """A temporary folder from which `_link_table` can reach the database, if one can be made."""
+    if os.name == "nt" and database.stat().st_dev != os.stat(tempfile.gettempdir()).st_dev:
+        with suppress(OSError):  # `mkdtemp` would take a refusal for a name in use, and try for ever
+            (beside := database.resolve().parent / f".caffelite-leveldb-{os.urandom(4).hex()}").mkdir()
+            return beside
+    return Path(tempfile.mkdtemp(prefix="caffelite-leveldb-"))
+
+
+def _link_table(table: Path, link: Path) -> None:
+    """On Windows a symbolic link takes a privilege, so the link is a hard one, which cannot leave its drive."""
+    try:
+        (os.link if os.name == "nt" else os.symlink)(table, link)
+    except OSError:
+        shutil.copyfile(table, link)
+
+
+def _clean_up(cleanup: ExitStack, owner: int) -> None:
     if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+        cleanup.close()
 
 
 def _renew_lock() -> None:
