@@ -22,6 +22,9 @@ from caffelite.support.host import is_on_network
 Record = tuple[bytes, bytes]  # key and value
 
 STRETCH_BYTES = 2**18  # of an LMDB's records, read in one transaction
+# LMDB raises this to the size in use. Windows maps only as much as the file has, so with more, LMDB would not notice
+# that a writer has added pages beyond the map.
+LEAST_MAP = 1
 
 
 def import_plyvel() -> ModuleType:
@@ -133,7 +136,7 @@ class _Lmdb(Database):
             try:
                 return self._environment.begin()
             except lmdb.MapResizedError:  # another process has added pages
-                self._environment.set_mapsize(STRETCH_BYTES)  # LMDB raises this to the size in use
+                self._environment.set_mapsize(LEAST_MAP)
 
     def _measure(self, transaction: Any) -> tuple[int, int]:
         """The number of records, and the bytes in use. The open transaction keeps writers off the pages meanwhile."""
@@ -179,8 +182,8 @@ def _open_lmdb(folder: Path) -> Any:
     with suppress(lmdb.Error):  # as in a folder that may only be read
         while can_lock:
             with suppress(lmdb.MapResizedError):  # a writer added pages just now
-                return lmdb.open(str(folder), readonly=True, max_spare_txns=0, mode=0o666)
-    return lmdb.open(str(folder), readonly=True, max_spare_txns=0, lock=False)
+                return lmdb.open(str(folder), LEAST_MAP, readonly=True, max_spare_txns=0, mode=0o666)
+    return lmdb.open(str(folder), LEAST_MAP, readonly=True, max_spare_txns=0, lock=False)
 
 
 class _LevelDb(Database):

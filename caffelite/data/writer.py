@@ -52,6 +52,7 @@ class DatabaseWriter(ABC):
 class _LmdbWriter(DatabaseWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        self._file = folder / "data.mdb"
         # `atomic_path` syncs at the end. With `create`, lmdb misreads a Windows path that is not ASCII.
         self._environment = lmdb.open(str(folder), map_size=2**20, sync=False, create=False)
 
@@ -65,7 +66,10 @@ class _LmdbWriter(DatabaseWriter):
                 self._environment.set_mapsize(self._environment.info()["map_size"] + 4 * self._size + 2**20)
 
     def close(self) -> None:
+        used = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
         self._environment.close()
+        if self._file.stat().st_size > used:  # Windows makes the file as large as the map
+            os.truncate(self._file, used)
 
 
 class _LevelDbWriter(DatabaseWriter):

@@ -20,8 +20,8 @@ def quote_for_windows(word: str) -> str:
     is_cmd = "PROMPT" in os.environ  # which PowerShell does not set
     if not is_cmd and re.search('[$`"\u201c-\u201e]', word):
         return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"  # it takes curly quotes for straight ones
-    # A caret hides a percent sign only outside quotes.
-    return "^%".join(map(_in_double_quotes, word.split("%") if is_cmd else [word]))
+    # Written as %"NAME"%, a name is no variable's, and the program still gets %NAME%.
+    return "%".join(map(_in_double_quotes, word.split("%") if is_cmd else [word]))
 
 
 def _in_double_quotes(text: str) -> str:

@@ -44,7 +44,7 @@ def test_summary_of_layers_that_need_neither_bottoms_nor_data(tmp_path):
 
 
 def test_summary_reads_the_data_that_is_there(tmp_path):
-    assert len(summarize(data_net(tmp_path, FILES / "raw-lmdb"))[0].tops["data"]) == 4
+    assert len(summarize(data_net(tmp_path, (FILES / "raw-lmdb").as_posix()))[0].tops["data"]) == 4
 
 
 def test_summary_of_a_net_too_large_to_run(tmp_path, monkeypatch):

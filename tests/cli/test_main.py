@@ -105,7 +105,15 @@ def test_glog_flags_hide_lines_and_keep_a_file(command, capsys, tmp_path):
     assert cli.main(["train", "-minloglevel=1", "-log_dir", tmp_path / "logs"]) == 0
     log.error("later")
     assert "Solving" not in capsys.readouterr().err
-    assert (tmp_path / "logs" / "caffe.INFO").read_text().endswith("] Solving\n")
+    (file,) = (tmp_path / "logs").glob("caffe.log.INFO.*")
+    assert file.read_text().endswith("] Solving\n")
+
+
+@pytest.mark.needs("symlinks")
+def test_a_link_leads_to_the_newest_log(command, tmp_path):
+    command.run = lambda args: log.info("Solving")
+    assert cli.main(["train", "-log_dir", tmp_path]) == 0
+    assert (tmp_path / "caffe.INFO").read_text().endswith("] Solving\n")
 
 
 def test_overview_and_version(capsys):

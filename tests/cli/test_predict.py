@@ -33,7 +33,7 @@ def model_flags(tmp_path, layers, weights):
 @pytest.fixture
 def command(tmp_path):
     """Its scores are the means of the channels."""
-    (tmp_path / "labels.txt").write_text("blue\r\ngreen\r\nred\r\n", "utf-16")
+    (tmp_path / "labels.txt").write_text("blue\ngreen\nred\n", "utf-16", newline="\r\n")
     layers = source("data", 10, 3, 4, 4), layer("Dropout", "data", "thin"), dense("thin", "score", 3)
     return model_flags(tmp_path, layers, {"score": (np.eye(3).repeat(16, axis=1) / 16, 0)})
 

@@ -2,12 +2,12 @@
 
 import os
 import re
-import shlex
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+from shell_words import split_command
 from solver_cases import dense, write_run
 
 from caffelite.cli import main, terminal
@@ -115,7 +115,7 @@ def test_demo_learns_and_names_the_next_command(capsys):
     assert main(["demo"]) == 0
     accuracy, command = capsys.readouterr().out.splitlines()
     assert float(accuracy.removeprefix("accuracy = ")) >= 0.84
-    words = shlex.split(command.partition("caffelite predict ")[2])
+    words = split_command(command.partition("caffelite predict ")[2])
     assert words[:-1:2] == ["--model", "--weights", "--labels", "--scale"]
     assert all(Path(words[index]).is_file() for index in (1, 3, 5, 8))
     assert main(["demo"]) == 1

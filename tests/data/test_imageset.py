@@ -66,7 +66,7 @@ def test_bad_image_leaves_no_database(capsys, damage, cause):
     before = set(os.listdir())
     assert convert() == 1
     message = capsys.readouterr().err
-    assert "list.txt:8: ./7.png" in message
+    assert f"list.txt:8: .{os.sep}7.png" in message
     assert cause in message
     assert set(os.listdir()) == before
 

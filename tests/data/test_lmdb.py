@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lmdb
 import pytest
+from data_layers import write_records
 
 from caffelite.data import database
 from caffelite.data.database import open_database
@@ -52,6 +53,13 @@ def test_another_process_may_append_past_the_map():
             assert found == list(range(len(found)))
     assert writer.returncode == 0
     assert numbers(records) == list(range(1, 20_000))
+
+
+def test_a_small_database_of_ours_may_grow_while_it_is_open():
+    write_records("db", [])
+    opened = open_database("db")
+    append(0, 2000).wait()
+    assert numbers(opened.records()) == list(range(2000))
 
 
 def test_a_paused_reader_lets_the_writer_reuse_pages():
@@ -101,7 +109,7 @@ def test_a_database_that_cannot_be_locked_is_read(obstacle, monkeypatch):
 
 def test_only_a_file_that_lacks_records_is_cut_short():
     expected = [(b"%08d" % number, bytes([number % 255 + 1]) * 800) for number in range(1000)]
-    with lmdb.open("db", map_size=2**30) as environment:
+    with lmdb.open("db", map_size=2**22) as environment:
         for first in range(0, 1000, 200):
             with environment.begin(write=True) as change:
                 change.cursor().putmulti(expected[first : first + 200])
@@ -109,6 +117,8 @@ def test_only_a_file_that_lacks_records_is_cut_short():
             for key, _ in expected[400:]:
                 change.delete(key)
         page_size, last_page = environment.stat()["psize"], environment.info()["last_pgno"]
+    written = len(Path("db/data.mdb").read_bytes().rstrip(b"\0"))  # Windows pads the file to the map's size
+    os.truncate("db/data.mdb", written + -written % page_size)
     whole, refused = os.path.getsize("db/data.mdb"), 0
     assert whole < (last_page + 1) * page_size
     assert list(open_database("db").records()) == expected[:400]

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,13 @@ def test_force_spares_a_folder_of_other_things(backend):
     with pytest.raises(CaffeError, match="not a database"):
         write(backend, [], force=True)
     assert os.listdir("db") == ["photo.jpg"]
+
+
+def test_a_folder_whose_name_is_not_ascii(backend, monkeypatch):
+    Path("Zoë/temporary").mkdir(parents=True)
+    monkeypatch.setattr(tempfile, "tempdir", os.path.abspath("Zoë/temporary"))
+    with create_database("Zoë/données", backend) as database:
+        database.put(b"a", b"b")
+    assert list(open_database("Zoë/données").records()) == [(b"a", b"b")]
+    assert (os.listdir(), os.listdir("Zoë/temporary")) == (["Zoë"], [])
+    assert sum(file.stat().st_size for file in Path("Zoë/données").iterdir()) < 2**17

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from caffelite.errors import CaffeError
+from caffelite.formats import atomic
 from caffelite.formats.atomic import atomic_path, refuse_existing
 
 
@@ -54,7 +55,31 @@ def test_the_working_folder_is_never_replaced(tmp_path, monkeypatch):
         temporary.mkdir()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+@pytest.mark.windows
+def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("old")
+    with open("file") as scanner:
+        monkeypatch.setattr(atomic.time, "sleep", lambda seconds: scanner.close())
+        with atomic_path("file") as temporary:
+            temporary.write_text("new")
+    assert (tmp_path / "file").read_text() == "new"
+
+
+@pytest.mark.windows
+def test_what_stays_open_is_kept_and_the_error_says_why(tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "PATIENCE_SECONDS", (0,))
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/file").write_text("old")
+    with open("folder/file"):
+        with pytest.raises(CaffeError, match="another program"), atomic_path("folder/file") as temporary:
+            temporary.write_text("new")
+        with pytest.raises(CaffeError, match="another program"), atomic_path("folder"):
+            pytest.fail("the work was begun")
+    assert (os.listdir(), os.listdir("folder")) == (["folder"], ["file"])
+    assert (tmp_path / "folder/file").read_text() == "old"
+
+
+@pytest.mark.needs("symlinks", "permissions")
 def test_links_and_permissions_survive(tmp_path):
     (tmp_path / "real").touch(mode=0o600)
     (tmp_path / "link").symlink_to("real")
