@@ -1,12 +1,16 @@
-"""Makes `caffe` and its submodules the very same objects as `caffelite` and its submodules."""
+"""Makes `caffe` and its submodules the very same objects as `caffelite` and its submodules.
+
+An adopted checkout anywhere on the path is used instead, since scripts that append theirs expect no other `caffe`.
+"""
 
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 import sys
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -30,5 +34,14 @@ class _Alias(Loader):
         sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
 
 
-sys.meta_path.insert(0, _Alias())
-sys.modules[__name__] = caffelite
+def _is_adopted(folder: object) -> bool:
+    entries = (f"{folder}/caffe/{half}/__init__.py" for half in ("pycaffe", "_caffe"))
+    return any(map(os.path.isfile, entries))
+
+
+if (_spec := PathFinder.find_spec(__name__, list(filter(_is_adopted, sys.path)))) and _spec.loader:
+    sys.modules[__name__] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[__name__])
+else:
+    sys.meta_path.insert(0, _Alias())
+    sys.modules[__name__] = caffelite

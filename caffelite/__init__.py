@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from caffelite.layers.python import Layer as Layer
     from caffelite.methods.dropout.averaging import average_thinned as average_thinned
     from caffelite.methods.dropout.study import study_dropout as study_dropout
+    from caffelite.methods.pretrained.conversion import pretrained as pretrained
     from caffelite.methods.transfer.finetuning import finetune as finetune
     from caffelite.methods.transfer.study import study_transfer as study_transfer
     from caffelite.methods.visualize.deconvnet import deconvnet as deconvnet
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from caffelite.solvers import AdaDeltaSolver as AdaDeltaSolver
     from caffelite.solvers import AdaGradSolver as AdaGradSolver
     from caffelite.solvers import AdamSolver as AdamSolver
+    from caffelite.solvers import AdamWSolver as AdamWSolver
     from caffelite.solvers import NesterovSolver as NesterovSolver
     from caffelite.solvers import RMSPropSolver as RMSPropSolver
     from caffelite.solvers import SGDSolver as SGDSolver
@@ -79,6 +81,7 @@ _EXPORTS = {
     "methods.visualize.deconvnet": "deconvnet",
     "methods.visualize.report": "visualize",
     "methods.dropout.study": "study_dropout",
+    "methods.pretrained.conversion": "pretrained",
     "methods.transfer.finetuning": "finetune",
     "methods.transfer.study": "study_transfer",
     "net": "Net",
@@ -88,7 +91,8 @@ _EXPORTS = {
     "support.runtime": "NCCL Timer has_nccl init_log log set_device set_mode_cpu set_mode_gpu set_multiprocess "
     "set_solver_count set_solver_rank solver_count solver_rank",
     "support.seeds": "set_random_seed",
-    "solvers": "Solver SGDSolver NesterovSolver AdaGradSolver RMSPropSolver AdaDeltaSolver AdamSolver get_solver",
+    "solvers": "Solver SGDSolver NesterovSolver AdaGradSolver RMSPropSolver AdaDeltaSolver AdamSolver "
+    "AdamWSolver get_solver",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 _SUBMODULES = ("classifier", "coord_map", "detector", "dnn", "draw", "io", "net_spec", "proto")

@@ -13,6 +13,7 @@ from caffelite.blob import Array, Blob, BlobVec
 from caffelite.errors import CaffeError, located, require
 from caffelite.execution.batches import batches, joined, leading
 from caffelite.execution.engine import Engine, LayerCallback
+from caffelite.formats import forks
 from caffelite.formats.prototxt import NetFile, net_from_message, read_net, with_fork
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import write_weights, write_weights_hdf5
@@ -261,4 +262,4 @@ class Net:
 def net_file(model: PathLike | NetParameter | NetFile, fork: str | None = None) -> NetFile:
     if isinstance(model, NetParameter):
         model = net_from_message(model, model.name or "the net")
-    return with_fork(model if isinstance(model, NetFile) else read_net(os.fsdecode(model)), fork)
+    return with_fork(model if isinstance(model, NetFile) else read_net(os.fsdecode(model)), fork or forks.assumed)

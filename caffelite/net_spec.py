@@ -214,8 +214,13 @@ class NetSpec:
     def vals(self) -> list[Any]:
         return list(self.tops.values())
 
-    def update(self, tops: Mapping[str, Any]) -> None:
-        self.tops.update(tops)
+    def update(self, tops: Mapping[str, Any] | str, params: Mapping[str, Any] | None = None) -> None:
+        """Add named tops or, as SSD's scripts do with `update(name, settings)`, change the settings of a layer."""
+        if isinstance(tops, str):
+            top = self.__getattr__(tops)
+            (top.fn if isinstance(top, Top) else top).params.update(params or {})
+        else:
+            self.tops.update(tops)
 
     def to_proto(self) -> caffe_pb2.NetParameter:
         """The net that computes every named top."""

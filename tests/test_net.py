@@ -221,3 +221,19 @@ def test_memory_does_not_grow_with_the_input_sizes_seen(traced, monkeypatch):
         net.forward()
         used += [traced()] if size % 50 == 1 else []
     assert used[-1] < 1.05 * used[0]
+
+
+def test_built_in_layers_reshape_their_tops():
+    n = caffe.NetSpec()
+    n.data = caffe.layers.Input(shape={"dim": [1, 2, 8, 8]})
+    n.conv = caffe.layers.Convolution(n.data, num_output=3, kernel_size=3, bias_filler={"value": 2})
+    n.pool = caffe.layers.Pooling(n.conv, kernel_size=2, stride=2)
+    net = caffe.Net(n.to_proto(), caffe.TEST)
+    net.forward()
+    data, conv, pool = net.blobs.values()
+    data.reshape(4, 2, 12, 6)
+    net.layers[1].reshape(caffe.BlobVec([data]), caffe.BlobVec([conv]))
+    assert (conv.data.shape, pool.data.shape) == ((4, 3, 10, 4), (1, 3, 3, 3))
+    np.testing.assert_array_equal(net.forward()["pool"], np.full((4, 3, 5, 2), 2))
+    with pytest.raises(caffe.CaffeError, match='layer "conv"'):
+        net.layers[1].reshape([pool], [conv])

@@ -99,3 +99,12 @@ def test_tops_without_a_map():
             coord_map.coord_map_from_to(top, data)
     with pytest.raises(coord_map.AxisMismatchException):
         coord_map.coord_map_from_to(L.Convolution(data, kernel_size=1, axis=2), L.Convolution(data, kernel_size=1))
+
+
+def test_update_changes_a_layers_settings_as_in_ssd():
+    n = caffe.NetSpec()
+    n.data = L.Input()
+    n.conv = L.Convolution(n.data, num_output=2, pad=1)
+    n.update("conv", {"pad": 12 / 2, "dilation": 6})
+    settings = n.to_proto().layer[1].convolution_param
+    assert (settings.num_output, settings.pad, settings.dilation) == (2, [6], [6])

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from caffelite.blob import Array
+from caffelite.data.datum import image_record
 from caffelite.data.download import download
-from caffelite.data.writer import refuse_database, write_images
+from caffelite.data.writer import create_database, refuse_database
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path, refuse_existing
 from caffelite.formats.blobs import write_blob
@@ -30,23 +32,28 @@ MAX_UNPACKED_BYTES = 2**30
 CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 CIFAR_SHAPE = (3, 32, 32)
 CIFAR_BATCHES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}
+CIFAR_FILES = [name for names in CIFAR_BATCHES.values() for name in names]
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     with located(str(path)):
-        require(path.is_file(), "there is no such file; --from takes the folder of the original archives")
+        require(path.is_file(), "there is no such file")
         try:
             yield
         except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
             raise CaffeError(f"the archive cannot be read: {error}") from error
 
 
-def _read_idx(folder: Path, name: str, axes: int) -> Array:
+def _archive(folder: Path, name: str) -> Path:
+    path = folder / name
+    require(path.is_file(), f"{path}: there is no such file; --from takes the folder of the original archives")
+    return path
+
+
+def _read_idx(path: Path, axes: int) -> Array:
     """An array of bytes in MNIST's format, from the archive or the file unpacked from it."""
-    is_unpacked = (folder / name).is_file()
-    path = folder / (name if is_unpacked else f"{name}.gz")
-    with _reading(path), path.open("rb") if is_unpacked else gzip.open(path) as file:
+    with _reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         header = file.read(4 + 4 * axes)
         require(len(header) == 4 + 4 * axes and header[:4] == bytes([0, 0, 8, axes]), "it is not in MNIST's format")
         shape = struct.unpack(f">{axes}I", header[4:])
@@ -56,32 +63,67 @@ def _read_idx(folder: Path, name: str, axes: int) -> Array:
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
+def read_idx_pair(images_file: Path, labels_file: Path) -> Split:
+    images, labels = _read_idx(images_file, axes=3), _read_idx(labels_file, axes=1)
+    require(len(images) == len(labels), f"{images_file}: {len(images)} images have {len(labels)} labels")
+    return images[:, None], labels
+
+
 def read_mnist(folder: Path) -> dict[str, Split]:
-    splits = {}
-    for split, prefix in (("train", "train"), ("test", "t10k")):
-        images = _read_idx(folder, f"{prefix}-images-idx3-ubyte", axes=3)
-        labels = _read_idx(folder, f"{prefix}-labels-idx1-ubyte", axes=1)
-        require(len(images) == len(labels), f"{folder}: {len(images)} {split} images have {len(labels)} labels")
-        splits[split] = images[:, None], labels
-    return splits
+    def find(name: str) -> Path:
+        return folder / name if (folder / name).is_file() else _archive(folder, f"{name}.gz")
+
+    return {
+        split: read_idx_pair(find(f"{prefix}-images-idx3-ubyte"), find(f"{prefix}-labels-idx1-ubyte"))
+        for split, prefix in (("train", "train"), ("test", "t10k"))
+    }
+
+
+def _cifar_records(name: str, size: int, file: IO[bytes]) -> Array:
+    record_size = 1 + math.prod(CIFAR_SHAPE)
+    require(0 < size <= MAX_UNPACKED_BYTES and size % record_size == 0, f"{name} does not hold whole CIFAR-10 records")
+    return np.frombuffer(file.read(), np.uint8).reshape(-1, record_size)
+
+
+def _cifar_splits(batches: dict[str, Array]) -> dict[str, Split]:
+    records = {split: np.concatenate([batches.pop(name) for name in names]) for split, names in CIFAR_BATCHES.items()}
+    return {split: (rows[:, 1:].reshape(-1, *CIFAR_SHAPE), rows[:, 0]) for split, rows in records.items()}
 
 
 def read_cifar10(folder: Path) -> dict[str, Split]:
-    wanted = [name for names in CIFAR_BATCHES.values() for name in names]
-    record_size, batches = 1 + math.prod(CIFAR_SHAPE), {}
-    with _reading(folder / CIFAR_ARCHIVE), gzip.open(folder / CIFAR_ARCHIVE) as unpacked:
+    path, batches = _archive(folder, CIFAR_ARCHIVE), {}
+    with _reading(path), gzip.open(path) as unpacked:
         with tarfile.open(fileobj=unpacked, mode="r:") as archive:
             for member in archive:
-                if (name := Path(member.name).name) in wanted and member.isfile():
-                    is_whole = 0 < member.size <= MAX_UNPACKED_BYTES and member.size % record_size == 0
-                    require(is_whole, f"{name} does not hold whole CIFAR-10 records")
+                if (name := Path(member.name).name) in CIFAR_FILES and member.isfile():
                     file = archive.extractfile(member)
                     assert file is not None
-                    batches[name] = np.frombuffer(file.read(), np.uint8).reshape(-1, record_size)
+                    batches[name] = _cifar_records(name, member.size, file)
         unpacked.read(MAX_UNPACKED_BYTES // 1024)  # gzip checks its CRC on reaching the end
-        require(len(batches) == len(wanted), f"it lacks {', '.join(name for name in wanted if name not in batches)}")
-    records = {split: np.concatenate([batches.pop(name) for name in names]) for split, names in CIFAR_BATCHES.items()}
-    return {split: (rows[:, 1:].reshape(-1, *CIFAR_SHAPE), rows[:, 0]) for split, rows in records.items()}
+        missing = [name for name in CIFAR_FILES if name not in batches]
+        require(not missing, f"it lacks {', '.join(missing)}")
+    return _cifar_splits(batches)
+
+
+def read_cifar10_batches(folder: Path) -> dict[str, Split]:
+    """From the files that were unpacked from the archive."""
+    batches = {}
+    for name in CIFAR_FILES:
+        with _reading(path := folder / name), path.open("rb") as file:
+            batches[name] = _cifar_records("it", path.stat().st_size, file)
+    return _cifar_splits(batches)
+
+
+def write_split(path: PathLike, split: Split, backend: str, force: bool, key_digits: int = 8) -> None:
+    """A database of images and labels that are all bytes. Their Datums differ only in the pixels and the ending."""
+    images, labels = split
+    whole = image_record(images[0])
+    head, endings = whole[: -images[0].size], [image_record(images[0], label)[len(whole) :] for label in range(256)]
+    key = b"%%0%dd" % max(key_digits, len(str(len(images) - 1)))
+    with create_database(path, backend, force) as writer:
+        for number, (image, label) in enumerate(zip(images, labels.tolist())):
+            writer.put(key % number, b"".join((head, image, endings[label])))
+    log.info(f"Wrote {len(images)} images to {path}")
 
 
 @dataclass(frozen=True)
@@ -144,8 +186,7 @@ def build_dataset(
 
     splits = _download_and_read(dataset) if archives is None else dataset.read(Path(archives))
     for split, path in databases.items():
-        write_images(path, *splits[split], backend, force)
-        log.info(f"Wrote {len(splits[split][1])} images to {path}")
+        write_split(path, splits[split], backend, force)
     write_blob(mean_file, splits["train"][0].mean(axis=0, keepdims=True))
     write_class_names(labels_file, dataset)
 

@@ -17,6 +17,7 @@ from caffelite.execution.description import describe
 from caffelite.execution.runners import EagerRunner, PlannedRunner
 from caffelite.execution.trace import ADD_TO_DIFFS, GradientUse
 from caffelite.formats.prototxt import NetFile
+from caffelite.formats.record import CarriedRecord
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import read_weights
 from caffelite.graph.exactness import mark_exact
@@ -59,6 +60,7 @@ class Engine:
         ]
         self.callbacks: dict[str, list[LayerCallback]] = {}  # under "before_forward" and the like
         self.unloaded = Unloaded(self.instances)
+        self.record = CarriedRecord()
         # Whether layers that no weights file covers may run all the same, which is how fine-tuning starts.
         self.may_learn_afresh = bool(self.losses) or state.phase == TRAIN
         self._context = context = Context(wiring, observable, state.phase == TRAIN, file.message.force_backward)
@@ -200,6 +202,7 @@ class Engine:
             stored = read_weights(file)
             with self.turns.lock:
                 self.unloaded.note(load_weights(self.instances, stored, source), stored, source)
+                self.record.note(stored, source)
         for instance in self.unloaded.fillers if self.may_learn_afresh else ():
             log.warning("%s It starts from its filler.", self.unloaded.describe(instance))
 
@@ -247,4 +250,4 @@ class Engine:
         return [
             (instance.message, [getattr(blob, part).read(blob.shape) for blob in instance.layer.blobs])
             for instance in self.instances
-        ]
+        ] + self.record.layers()

@@ -11,6 +11,8 @@ FORKS = (
     "nvidia", "intel", "amsoftmax",
 )  # fmt: skip
 
+assumed: str | None = None
+
 _AMSOFTMAX = "AMSoftmax (happynear/caffe-windows)"
 _C3D = "C3D (facebookarchive/C3D)"
 _DEEPLAB = "DeepLab"
@@ -172,6 +174,12 @@ def fork_name(fork: str) -> str:
     name = str(fork).lower()
     require(name in FORKS, f'fork is "{fork}"; it must be one of {", ".join(FORKS)}.{suggestion(name, FORKS)}')
     return name
+
+
+def assume(fork: str) -> None:
+    """Take every net of this process to be this fork's, unless it names another. An adopted checkout does this."""
+    global assumed
+    assumed = fork_name(fork)
 
 
 def missing_layer(layer_type: str, block: str = "") -> str | None:

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from caffelite.blob import Shape
+from caffelite.blob import Blob, Shape, checked_shape
+from caffelite.errors import located, require
 from caffelite.ir import Expr, Plan, Tensor
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.traits import Trait
@@ -49,6 +50,16 @@ class PlannedLayer(BaseLayer):
     def shapes(self, bottoms: list[Shape]) -> list[Shape]:
         """The tops' shapes. Refuse here every shape that `forward` cannot take: kernels check nothing."""
         return [bottoms[0]]
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """pycaffe's: give the tops the shapes that follow from the bottoms'."""
+        with located(f'layer "{self.name}"'):
+            least, most = self.bottom_count
+            require(least <= len(bottom) <= most, f"{self.type} cannot take {len(bottom)} bottoms")
+            shapes = list(map(checked_shape, self.shapes([blob.shape for blob in bottom])))
+            require(len(shapes) == len(top), f"it makes {len(shapes)} tops from these bottoms, not {len(top)}")
+            for blob, shape in zip(top, shapes):
+                blob.resize(shape)
 
     def flops(self, bottoms: list[Shape], tops: list[Shape]) -> int:
         """Floating-point operations of a forward pass by the direct method, for layers that products dominate."""
