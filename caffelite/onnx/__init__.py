@@ -1,16 +1,32 @@
-"""Converts a net to ONNX. Each layer type has a small converter that reads the layer's resolved settings."""
+"""Converts nets to ONNX and back. The `onnx` package is an extra, so it is imported only inside the two functions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from caffelite.errors import import_extra, require
-from caffelite.formats.atomic import refuse_existing
+from caffelite.formats.atomic import atomic_path, refuse_existing
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
+from caffelite.formats.weights import write_weights
 from caffelite.formats.wire import write_pieces
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, NetParameter
+
+INPUT_SHAPES = "caffelite.input_shapes"  # in a file's metadata: the sizes that the prototxt gave its dynamic axes
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What `import_onnx` wrote."""
+
+    model: Path
+    weights: Path
+    fork_layers: list[str]  # the layer types that BVLC Caffe 1.0 lacks
+    difference: float | None  # from ONNX Runtime, as a share of the outputs' scale; None if unchecked
+    limits: list[str]  # the changes of the inputs' sizes after which the check found that the net fails or differs
 
 
 def export_onnx(
@@ -30,8 +46,8 @@ def export_onnx(
     None if `verify` is off or ONNX Runtime is not installed.
     """
     import_extra("onnx", "onnx", "Export to ONNX")
-    from caffelite.onnx.model import convert
-    from caffelite.onnx.verify import compare
+    from caffelite.onnx.exporting.model import convert
+    from caffelite.onnx.exporting.verify import compare
 
     refuse_existing(output, force)
     net = Net(model, TEST, weights=weights, inputs=inputs, fork=fork)
@@ -42,3 +58,34 @@ def export_onnx(
     difference = compare(net, graph, converted) if verify else None
     write_pieces(output, graph.pieces(converted, graph.proto))
     return difference
+
+
+def import_onnx(
+    model: PathLike,
+    folder: PathLike,
+    *,
+    inputs: Mapping[str, Sequence[int]] | None = None,
+    fork_layers: bool = False,
+    verify: bool = True,
+    force: bool = False,
+) -> Imported:
+    """Write an ONNX model as `deploy.prototxt` and `weights.caffemodel` in a folder, in BVLC 1.0's layers if they do.
+
+    `inputs` gives the sizes of dynamic axes. With `fork_layers`, one layer of a fork is used in place of several of
+    BVLC's. On any error, nothing is written.
+    """
+    import_extra("onnx", "onnx", "Import from ONNX")
+    from caffelite.onnx.importing.model import convert, read
+    from caffelite.onnx.importing.verify import build, compare
+
+    prototxt, weights = Path(folder, "deploy.prototxt"), Path(folder, "weights.caffemodel")
+    for path in (prototxt, weights):
+        refuse_existing(path, force)
+    source = read(model, inputs or {})
+    converted = convert(source, fork_layers)
+    net = build(converted, source.path)
+    difference, limits = compare(net, converted, source) if verify else (None, [])
+    with atomic_path(prototxt) as temporary:
+        temporary.write_bytes(converted.text(limits).encode())
+        write_weights(weights, converted.message.name, list(zip(converted.message.layer, converted.weights)))
+    return Imported(prototxt, weights, converted.fork_layers, difference, limits)

@@ -10,7 +10,7 @@ from onnx_runtimes import RUNTIMES
 
 import caffelite
 from caffelite.cli import main
-from caffelite.onnx.model import CONVERTERS
+from caffelite.onnx.exporting.model import CONVERTERS
 
 INPUT = 'input: "x" input_shape { dim: [10, 3, 4, 4] }\n'
 DENSE = layer("InnerProduct", settings='inner_product_param { num_output: 2 weight_filler { type: "xavier" } }')

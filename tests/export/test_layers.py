@@ -8,7 +8,7 @@ from onnx_runtimes import RUNTIMES, opencv
 
 import caffelite
 from caffelite.formats.prototxt import parse_net
-from caffelite.onnx.model import CONVERTERS
+from caffelite.onnx.exporting.model import CONVERTERS
 
 IMAGE, VOLUME = (4, 7, 6), (2, 5, 7, 6)
 PROPOSAL = (

@@ -11,7 +11,7 @@ from caffelite.errors import require
 from caffelite.layers.batch_norm import BN, BatchNorm
 from caffelite.layers.dense_block import EPS, DenseBlock
 from caffelite.layers.normalization import LRN, MVN, Normalize
-from caffelite.onnx.graph import LayerWriter, converts
+from caffelite.onnx.exporting.graph import LayerWriter, converts
 
 
 def _moments(writer: LayerWriter, x: str, axes: Sequence[int]) -> tuple[str, str, str]:

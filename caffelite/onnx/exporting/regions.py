@@ -12,8 +12,8 @@ from caffelite.errors import require
 from caffelite.ir.sizes import least, present
 from caffelite.layers.detection.proposals import Proposal
 from caffelite.layers.detection.regions import PSROIPooling, ROIPooling
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
-from caffelite.onnx.suppression import listed, picked, some_offsets, suppressed
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.suppression import listed, picked, some_offsets, suppressed
 
 
 def _some_regions(scale: float, random: np.random.Generator, shape: Shape) -> Array:

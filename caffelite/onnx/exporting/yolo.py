@@ -10,8 +10,8 @@ import numpy as np
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
 from caffelite.layers.detection.yolo import YoloDetectionOutput, YoloOutput
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
-from caffelite.onnx.suppression import detections, picked, some_offsets, some_places, suppressed
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.suppression import detections, picked, some_offsets, some_places, suppressed
 
 SURE = 16  # a logit
 

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
-
 import numpy as np
 import onnx
 
 from caffelite.blob import Array, Blob
-from caffelite.errors import CaffeError, require
 from caffelite.formats.wire import piece_bytes
 from caffelite.net import Net
-from caffelite.onnx.graph import FLOAT, Graph
-from caffelite.onnx.sizes import Lengths
-
-Values = dict[str, Array]
-TOLERANCE = 1e-4
-REMEDY = "Nothing was written; to export it all the same, pass --noverify"
+from caffelite.onnx import runtime
+from caffelite.onnx.exporting.graph import FLOAT, Graph
+from caffelite.onnx.exporting.sizes import Lengths
 
 
 def _opened(graph: Graph) -> onnx.GraphProto:
@@ -34,43 +26,11 @@ def _opened(graph: Graph) -> onnx.GraphProto:
     return proto
 
 
-def _runner(graph: Graph, model: onnx.ModelProto) -> Callable[[Values], Values]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_prepacking", "1")  # which two passes would not repay
-    proto = _opened(graph)
-    names, serialized = [output.name for output in proto.output], b"".join(map(piece_bytes, graph.pieces(model, proto)))
-    with _blaming_the_runtime():
-        session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
-
-    def run(feed: Values) -> Values:
-        with _blaming_the_runtime():
-            return feed | dict(zip(names, session.run(names, feed)))
-
-    return run
-
-
-@contextmanager
-def _blaming_the_runtime() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its errors have no base class of their own
-        raise CaffeError(f"ONNX Runtime cannot run the converted net: {error}. {REMEDY}") from error
-
-
 def _difference(name: str, blob: Blob, theirs: Array) -> float:
-    ours = blob.values.read(blob.shape)
-    require(ours.shape == theirs.shape, f'"{name}" is {ours.shape}, but {theirs.shape} in ONNX Runtime. {REMEDY}')
-    unequal = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    scale = np.abs(ours[np.isfinite(ours)]).max(initial=np.finfo(np.float32).tiny)
-    difference = float(np.abs(ours[unequal] - theirs[unequal]).max(initial=0)) / float(scale)
-    require(difference <= TOLERANCE, f'in ONNX Runtime "{name}" is off by {difference:.2g} of its scale. {REMEDY}')
-    return difference
+    return runtime.difference(name, blob.values.read(blob.shape), theirs)
 
 
-def _compare_at(net: Net, graph: Graph, run: Callable[[Values], Values], lengths: Lengths) -> float:
+def _compare_at(net: Net, graph: Graph, run: runtime.Runner, lengths: Lengths) -> float:
     random, feed, value_of = np.random.default_rng(0), {}, graph.sizes.evaluator(lengths)
     for name, (admitted, open_shape) in graph.inputs.items():
         blob, shape = net.blobs[name], tuple(map(value_of, open_shape))
@@ -78,7 +38,7 @@ def _compare_at(net: Net, graph: Graph, run: Callable[[Values], Values], lengths
         blob.data[...] = feed[name] = np.asarray(random.random(shape) * (admitted not in graph.indices), np.float32)
     for name, (open_shape, maker) in graph.made_up.items():
         feed[name] = maker(random, tuple(map(value_of, open_shape))).astype(np.float32)
-    theirs, differences, start = run(feed), [], 0
+    theirs, differences, start = feed | run(feed), [], 0
     for index, pairs in graph.jumps.items():
         net.engine.forward(start, index)
         instance, start = net.engine.instances[index], index + 1
@@ -102,9 +62,9 @@ def compare(net: Net, graph: Graph, model: onnx.ModelProto) -> float | None:
     Rounding can flip a choice between near ties. So before a layer that chooses, its bottoms are compared, and both
     engines go on from the same values: ONNX Runtime's, or for a detector ones that are made up to hold boxes.
     """
-    if find_spec("onnxruntime") is None:
+    if not runtime.is_installed():
         return None
-    run, differences = _runner(graph, model), []
+    run, differences = runtime.runner(b"".join(map(piece_bytes, graph.pieces(model, _opened(graph))))), []
     states = [(instance.layer, instance.layer.get_state()) for instance in net.engine.instances]
     for lengths in graph.sizes.examples():
         for layer, state in states:  # the file's recurrent layers start afresh in each run

@@ -6,8 +6,8 @@ import numpy as np
 
 from caffelite.ir.sizes import least, most
 from caffelite.layers.resampling import Interp, Resample, Upsample
-from caffelite.onnx.graph import INT64, TO_THE_END, LayerWriter, converts
-from caffelite.onnx.pooling import unpool
+from caffelite.onnx.exporting.graph import INT64, TO_THE_END, LayerWriter, converts
+from caffelite.onnx.exporting.pooling import unpool
 from caffelite.proto.caffe_pb2 import ResampleParameter
 
 

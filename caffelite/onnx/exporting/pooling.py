@@ -14,7 +14,7 @@ from caffelite.ir import Window
 from caffelite.ir.sizes import always_equal, is_open, present
 from caffelite.layers.pooling import SPP, Pooling
 from caffelite.layers.volumes import NdPooling
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import PoolingParameter
 
 LOWEST = np.finfo(np.float32).min

@@ -9,7 +9,7 @@ import onnx
 from caffelite.errors import require
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.recurrent import LSTM, RNN, Lstm, LSTMUnit
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
 
 
 def _cell(writer: LayerWriter, memory: str, gates: str, cont: str) -> list[str]:

@@ -9,7 +9,7 @@ from caffelite.ir import Window
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.convolution import Convolution, Im2col
 from caffelite.layers.inner_product import InnerProduct
-from caffelite.onnx.graph import LayerWriter, converts
+from caffelite.onnx.exporting.graph import LayerWriter, converts
 
 
 def _slide(writer: LayerWriter, layer: Convolution | Im2col, x: str, groups: int, weights: Array, *bias: Array) -> str:

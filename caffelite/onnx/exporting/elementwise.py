@@ -14,7 +14,7 @@ from caffelite.layers.base import BaseLayer
 from caffelite.layers.branching import Eltwise
 from caffelite.layers.dropout import Dropout
 from caffelite.layers.softmax import Softmax
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import TRAIN, EltwiseParameter
 
 SAME_FUNCTION = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "BNLL": "Softplus", "AbsVal": "Abs", "HardSwish": "HardSwish"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
 
 import onnx
@@ -12,7 +13,8 @@ from caffelite.errors import CaffeError, located, require
 from caffelite.ir.sizes import is_open, key
 from caffelite.layers.planned import PlannedLayer
 from caffelite.net import Net
-from caffelite.onnx import (  # noqa: F401  (they register the converters)
+from caffelite.onnx import INPUT_SHAPES
+from caffelite.onnx.exporting import (  # noqa: F401  (they register the converters)
     detection,
     elementwise,
     normalization,
@@ -24,8 +26,8 @@ from caffelite.onnx import (  # noqa: F401  (they register the converters)
     spatial,
     yolo,
 )
-from caffelite.onnx.graph import CONVERTERS, FLOAT, IR_VERSION, OPSET, Graph, LayerWriter
-from caffelite.onnx.sizes import Axis, OpenSizes
+from caffelite.onnx.exporting.graph import CONVERTERS, FLOAT, IR_VERSION, OPSET, Graph, LayerWriter
+from caffelite.onnx.exporting.sizes import Axis, OpenSizes
 from caffelite.support.log import log
 from caffelite.version import VERSION
 
@@ -147,4 +149,5 @@ def convert(net: Net, sized: Collection[str] = ()) -> tuple[Graph, onnx.ModelPro
         graph = _trace(net, {axis: size for axis, size in declared.items() if axis not in fixed})
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffelite", producer_version=VERSION)
     model.opset_import.add(domain="", version=OPSET)
+    model.metadata_props.add(key=INPUT_SHAPES, value=json.dumps({name: _declared(net, name) for name in net.inputs}))
     return graph, model

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from caffelite.blob import Array, Shape
-from caffelite.onnx.graph import FLOAT, LayerWriter
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter
 
 
 def some_offsets(random: np.random.Generator, shape: Shape) -> Array:

@@ -13,8 +13,8 @@ from caffelite.ir.sizes import least
 from caffelite.layers.detection.coding import Coding
 from caffelite.layers.detection.output import DetectionOutput
 from caffelite.layers.detection.priors import PriorBox
-from caffelite.onnx.graph import FLOAT, LayerWriter, converts
-from caffelite.onnx.suppression import detections, picked, some_offsets, some_places, suppressed
+from caffelite.onnx.exporting.graph import FLOAT, LayerWriter, converts
+from caffelite.onnx.exporting.suppression import detections, picked, some_offsets, some_places, suppressed
 from caffelite.proto.caffe_pb2 import PriorBoxParameter
 
 

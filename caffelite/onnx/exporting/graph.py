@@ -16,7 +16,7 @@ from caffelite.blob import Array, Shape
 from caffelite.errors import require
 from caffelite.formats.wire import MAX_MESSAGE_BYTES, Piece, nested
 from caffelite.ir.sizes import Size, always_equal, is_open, key
-from caffelite.onnx.sizes import OpenSizes
+from caffelite.onnx.exporting.sizes import OpenSizes
 
 OPSET, IR_VERSION = 17, 8
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64

@@ -11,7 +11,7 @@ from caffelite.layers.branching import Concat
 from caffelite.layers.cropping import Crop, CropCenter, Slice
 from caffelite.layers.ranking import ArgMax
 from caffelite.layers.reshaping import Permute, Reorg, Reverse, ShuffleChannel, Tile
-from caffelite.onnx.graph import FLOAT, TO_THE_END, LayerWriter, converts
+from caffelite.onnx.exporting.graph import FLOAT, TO_THE_END, LayerWriter, converts
 from caffelite.proto.caffe_pb2 import ReductionParameter
 
 REDUCTIONS = {
