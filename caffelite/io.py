@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -141,6 +141,15 @@ def resize_image(im: ArrayLike, new_dims: Sizes, interp_order: int = 1) -> Array
         limits = np.iinfo(image.dtype)
         return np.clip(np.trunc(resized + np.copysign(0.5, resized)), limits.min, limits.max, out=resized)
     return resized
+
+
+def resize(image: ArrayLike, output_shape: Sizes, *arguments: Any, **settings: Any) -> Array:
+    """scikit-image's function, which pycaffe's module imports and scripts therefore call by this name."""
+    try:
+        from skimage import transform
+    except ImportError as error:
+        raise CaffeError("caffe.io.resize needs scikit-image; install that, or call caffe.io.resize_image") from error
+    return transform.resize(image, output_shape, *arguments, **settings)
 
 
 def center_crop(image: Array, crop_dims: Sizes) -> Array:

@@ -140,3 +140,9 @@ def test_only_higher_orders_need_scipy(monkeypatch):
     assert resize_image(RGB, (2, 2), 0).shape == resize_image(RGB, (2, 2), 1).shape == (2, 2, 3)
     with pytest.raises(caffe.CaffeError, match='interp_order 3 needs scipy, from the "splines" extra'):
         resize_image(RGB, (2, 2), 3)
+
+
+def test_resize_says_what_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "skimage", None)
+    with pytest.raises(caffe.CaffeError, match="scikit-image"):
+        caffe.io.resize(np.zeros((4, 4, 3)), (2, 2))

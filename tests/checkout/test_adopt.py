@@ -208,6 +208,6 @@ def test_programs_need_no_environment_and_ignore_the_working_folder(root):
     def caffe(*words):
         return subprocess.run(["build/tools/caffe", *words], cwd=moved, env={"PATH": ""}, capture_output=True)
 
-    assert b" 6 parameters" in caffe("summary", "net.prototxt").stdout
+    assert caffe("summary", "net.prototxt").stdout.split()[-4:-2] == [b"Total", b"6"]  # two blobs, as in SegNet
     failed = caffe("train", "-solver", Path("no such.prototxt"))
     assert (failed.returncode, b"no such.prototxt" in failed.stderr) == (1, True)
