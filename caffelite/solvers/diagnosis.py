@@ -55,6 +55,10 @@ def divergence(net: Net, iteration: int, loss: float) -> DivergenceError:
     return DivergenceError(f"the loss is {loss} at iteration {iteration}. {_first_fault(net.engine.instances)}")
 
 
+def has_finite_weights(net: Net) -> bool:
+    return all(_finite(instance.layer.blobs) for instance in net.engine.instances)
+
+
 def require_finite_weights(net: Net, iteration: int) -> None:
     for instance in net.engine.instances:
         if not _finite(instance.layer.blobs):

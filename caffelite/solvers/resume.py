@@ -14,10 +14,12 @@ from typing import Any
 from caffelite.errors import CaffeError, located, require
 from caffelite.graph.wiring import LayerInstance
 from caffelite.net import Net
+from caffelite.solvers.monitor import Standing
 
 VERSION = 1
 DAMAGED = "the saved state is damaged; resume from another snapshot"
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+_OPTIONAL = ("standing", "is_tested", "flags")  # left out when unused, so that earlier versions read the rest
 
 LayerStates = dict[str, Any]
 
@@ -29,6 +31,9 @@ class ResumeState:
     losses: list[float]  # those in the smoothed loss
     nets: list[LayerStates]  # the training net's, then each test net's
     other_ranks: list[list[LayerStates]] = field(default_factory=list)  # where theirs differ from rank 0's
+    standing: Standing | None = None
+    is_tested: bool = False  # whether the snapshot was taken after its iteration's test
+    flags: dict[str, Any] | None = None  # the settings that the command line gave
 
     def nets_of(self, rank: int, count: int) -> list[LayerStates]:
         """On another number of ranks than the snapshot's, all continue from the states of rank 0."""
@@ -37,7 +42,7 @@ class ResumeState:
         return [common | own for common, own in zip(self.nets, self.other_ranks[rank - 1])]
 
     def encode(self) -> bytes:
-        state = asdict(self)
+        state = {name: value for name, value in asdict(self).items() if value or name not in _OPTIONAL}
         return json.dumps({"version": VERSION, "checksum": _checksum(state), "state": state}).encode()
 
     @staticmethod
@@ -49,6 +54,7 @@ class ResumeState:
             state = ResumeState(**envelope["state"])
             state.losses, state.nets = list(map(float, state.losses)), list(map(dict, state.nets))
             state.other_ranks = [list(map(dict, nets)) for nets in state.other_ranks]
+            state.standing = Standing(**envelope["state"]["standing"]) if state.standing else None
         except _MALFORMED:
             raise CaffeError(DAMAGED) from None
         return state

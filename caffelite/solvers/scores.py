@@ -36,14 +36,14 @@ class Tally:
         messages = (instance.message for instance in net.engine.instances)
         self._evaluations = {message.top[0] for message in messages if message.type == "DetectionEvaluate"}
 
-    def _lists_detections(self, name: str) -> bool:
+    def lists_detections(self, name: str) -> bool:
         return name in self._evaluations or (self._detection and self.net.blobs[name].shape[3:] == (5,))
 
     def run_batch(self) -> Scores:
         """Returns the batch's outputs, except for lists of detections."""
         loss = self.net.engine.forward_loss()
         scores = outputs(self.net)
-        rows = {name: [scores.pop(name).reshape(-1, 5).copy()] for name in filter(self._lists_detections, list(scores))}
+        rows = {name: [scores.pop(name).reshape(-1, 5).copy()] for name in filter(self.lists_detections, list(scores))}
         self._add(1, loss, scores, rows)
         return scores
 

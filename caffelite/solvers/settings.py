@@ -6,6 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from caffelite.errors import located, require, suggestion
 from caffelite.formats.prototxt import read_solver
@@ -19,6 +20,7 @@ from caffelite.solvers.schedule import check_schedule
 _LEAST = {
     **dict.fromkeys(("base_lr", "max_iter", "display", "snapshot", "test_interval", "delta"), 0),
     **dict.fromkeys(("warmup_iter", "warmup_start_lr", "rampup_interval", "rampup_lr", "min_lr"), 0),
+    **dict.fromkeys(("patience", "min_improvement"), 0),
     **dict.fromkeys(("iter_size", "average_loss"), 1),
 }
 
@@ -29,6 +31,7 @@ class Settings:
 
     message: SolverParameter
     path: Path | None = None
+    flags: dict[str, Any] | None = None  # the fields that a command line has set; None if there is no command line
 
     @property
     def source(self) -> str:

@@ -20,7 +20,7 @@ from caffelite.formats.weights import MAX_MESSAGE_BYTES, weights_size, write_wei
 from caffelite.formats.wire import piece_bytes
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import SolverParameter
-from caffelite.solvers.resume import DAMAGED, LayerStates, ResumeState
+from caffelite.solvers.resume import DAMAGED, ResumeState
 from caffelite.solvers.settings import Settings
 from caffelite.support.log import log
 
@@ -44,7 +44,7 @@ def _file_checksum(path: PathLike) -> int:
     return checksum
 
 
-def _history_checksum(state: SolverSnapshot) -> int:
+def history_checksum(state: SolverSnapshot) -> int:
     checksum = zlib.crc32(f"{state.iter} {state.current_step}".encode())
     if state.plateau:
         checksum = zlib.crc32(struct.pack("<fi", *state.plateau), checksum)
@@ -59,7 +59,7 @@ def read_pair(path: PathLike) -> Pair:
     if state.resume_state is not None:
         with located(str(path)):
             pair.resume = ResumeState.decode(state.resume_state)
-            require(pair.resume.history_checksum == _history_checksum(state), DAMAGED)
+            require(pair.resume.history_checksum == history_checksum(state), DAMAGED)
     elif not state.learned_net:
         return pair
     recorded = pair.path.parent / PureWindowsPath(state.learned_net).name  # it knows both kinds of slash
@@ -75,6 +75,27 @@ def read_pair(path: PathLike) -> Pair:
         f"{found[0]} is not the weights file that was saved with {path}: it was changed, or is another run's. "
         "To start a new run from it, pass it as --weights."
     )
+
+
+@dataclass
+class Contents:
+    """All that goes into a snapshot. The weights are written first, since the state holds their checksum."""
+
+    net: Net
+    state: SolverSnapshot
+    resume: ResumeState
+    has_diffs: bool
+
+    def write_weights(self, path: PathLike, hdf5: bool) -> None:
+        engine = self.net.engine
+        diffs = [arrays for _, arrays in engine.stored_layers("gradient")] if self.has_diffs else None
+        (write_weights_hdf5 if hdf5 else write_weights)(path, self.net.name, engine.stored_layers(), diffs)
+        self.resume.weights_checksum = _file_checksum(path)
+
+    def write_state(self, path: PathLike, hdf5: bool) -> None:
+        self.resume.history_checksum = history_checksum(self.state)
+        self.state.resume_state = self.resume.encode()
+        write_solver_state(path, self.state, hdf5)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -104,7 +125,10 @@ class SnapshotFolder:
         return self.settings.snapshot_format == SolverParameter.HDF5
 
     def path(self, iteration: int, kind: str, variant: int = 0) -> str:
-        return f"{self.prefix}_iter_{iteration}{f'.{variant}' if variant else ''}{kind}{'.h5' if self._hdf5 else ''}"
+        return self.named(f"iter_{iteration}", kind, variant)
+
+    def named(self, name: str, kind: str, variant: int = 0) -> str:
+        return f"{self.prefix}_{name}{f'.{variant}' if variant else ''}{kind}{'.h5' if self._hdf5 else ''}"
 
     def _existing(self, kind: str) -> list[tuple[int, Path]]:
         """Iterations and files, the newest first."""
@@ -176,12 +200,14 @@ class SnapshotFolder:
             for at, path in self._existing(WEIGHTS):
                 if at in states.values() and path not in replaced and not (aside / path.name).exists():
                     _link_or_copy(path, aside / path.name)
-            moving = [path for path in (*states, *replaced) if not (aside / path.name).exists()]
-            for path in moving:
-                path.rename(aside / path.name)
-            if moving:
-                log.warning("Moved %d snapshot files of an earlier run to %s", len(moving), aside)
+            self.move_aside([path for path in (*states, *replaced) if not (aside / path.name).exists()])
         self._cleared = True
+
+    def move_aside(self, paths: list[Path]) -> None:
+        for path in paths:
+            path.rename(self._aside_folder() / path.name)
+        if paths:
+            log.warning("Moved %d snapshot files of an earlier run to %s", len(paths), self._aside)
 
     def _aside_folder(self) -> Path:
         if self._aside is None:
@@ -190,21 +216,20 @@ class SnapshotFolder:
         self._aside.mkdir(exist_ok=True)
         return self._aside
 
-    def write(self, net: Net, state: SolverSnapshot, losses: list[float], ranks: list[list[LayerStates]]) -> None:
-        form = "HDF5" if self._hdf5 else "binary proto"
-        inputs = set(map(os.path.realpath, [*map(str, self._restored), *net.engine.unloaded.sources]))
+    def inputs(self, net: Net) -> set[str]:
+        """The real paths of the files that this run started from."""
+        return set(map(os.path.realpath, [*map(str, self._restored), *net.engine.unloaded.sources]))
+
+    def write(self, contents: Contents) -> None:
+        form, state, inputs = "HDF5" if self._hdf5 else "binary proto", contents.state, self.inputs(contents.net)
         state.learned_net, path = (self._path_sparing(inputs, state.iter, kind) for kind in (WEIGHTS, STATE))
-        diffs = [arrays for _, arrays in net.engine.stored_layers("gradient")] if self.settings.snapshot_diff else None
         try:
             self._make_way(state.iter, state.learned_net, inputs)
             log.info("Snapshotting to %s file %s", form, state.learned_net)
-            write = write_weights_hdf5 if self._hdf5 else write_weights
-            write(state.learned_net, net.name, net.engine.stored_layers(), diffs)
+            contents.write_weights(state.learned_net, self._hdf5)
             self._own.add(os.path.realpath(state.learned_net))
-            checksums = _file_checksum(state.learned_net), _history_checksum(state)
-            state.resume_state = ResumeState(*checksums, losses, ranks[0], ranks[1:]).encode()
             log.info("Snapshotting solver state to %s file %s", form, path)
-            write_solver_state(path, state, self._hdf5)
+            contents.write_state(path, self._hdf5)
             self._own.add(os.path.realpath(path))
         except OSError as error:
             raise CaffeError(f"cannot write {path}: {error.strerror or error}") from error

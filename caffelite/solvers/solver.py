@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import signal
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -12,30 +11,29 @@ from typing import ClassVar
 
 from google.protobuf import text_format
 
-from caffelite.errors import CaffeError, located, require
-from caffelite.formats.solver_state import SolverSnapshot
+from caffelite.errors import CaffeError, located
 from caffelite.formats.text import PathLike
 from caffelite.ir.operations import Precision
 from caffelite.layers.faces import rescales_weights
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TRAIN, SolverParameter
 from caffelite.solvers import diagnosis
+from caffelite.solvers.best import Best
+from caffelite.solvers.keeping import Keeper, Position
 from caffelite.solvers.nets import build_nets
+from caffelite.solvers.notebook import CellDisplay
 from caffelite.solvers.precision import check_evaluation
 from caffelite.solvers.process_group import join_group
-from caffelite.solvers.resume import LayerStates, layer_states, set_layer_states
 from caffelite.solvers.schedule import Schedule
-from caffelite.solvers.scores import Scores, Tally, describe, outputs
+from caffelite.solvers.scores import Scores, describe, outputs
 from caffelite.solvers.settings import SolverSource, check_settings, load_settings
 from caffelite.solvers.signals import Effect
-from caffelite.solvers.snapshots import Pair, SnapshotFolder, read_pair
+from caffelite.solvers.testing import run_tests
 from caffelite.solvers.update import UpdatePath, Updater
 from caffelite.support import runtime
 from caffelite.support.log import log
 from caffelite.support.seeds import set_random_seed
 from caffelite.support.turns import Turns
-
-LATEST = "latest"
 
 Callback = Callable[[], object]
 
@@ -84,8 +82,11 @@ class Solver:
         self.test_scores: list[Scores] = [{} for _ in self.test_nets]  # each test net's mean outputs at its last test
         self.after_iteration: list[Callback] = []  # unlike `add_callback`, these cost the update no speed
         self.after_test: list[Callback] = []
-        self.snapshots = SnapshotFolder(settings)
         self._updater = Updater(param, self.net.engine, group.new_path, observable or param.snapshot_diff)
+        self._keeper = Keeper(settings, [self.net, *self.test_nets], self._updater, group)
+        self.snapshots = self._keeper.snapshots
+        self._tested: int | None = None  # the last iteration whose test counted towards the best snapshot
+        self._cell = CellDisplay(self.net.name or param.type)
         self._callbacks: list[tuple[Callback, Callback]] = []
         self._requests = group.requests
         # Threads take turns to step or solve. Other calls, such as `snapshot`, wait only for an iteration's end.
@@ -95,7 +96,7 @@ class Solver:
         layers = (instance.layer for instance in self.net.engine.instances)
         self._changed_by_forward = [*self.net.engine.layers_with_statistics, *filter(rescales_weights, layers)]
         self._shared = self._weights_identity()
-        self._started = self._owes_snapshot = False
+        self._started = False
         self._last_display = (0, perf_counter())
         log.info("Solver scaffolding done.")
 
@@ -117,6 +118,22 @@ class Solver:
         losses = tuple(self._losses)
         return sum(losses) / len(losses) if losses else math.nan
 
+    @property
+    def best(self) -> Best | None:
+        """The iteration, score and weights file of the snapshot that `keep_best` holds. Only rank 0 knows it."""
+        return self._keeper.best.kept if self._keeper.best else None
+
+    def describe_best(self) -> str:
+        if not (best := self.best):
+            return f"No best snapshot by {self.param.keep_best} was written."
+        return f"Best {self.param.keep_best}: {best.score:g}, at iteration {best.iter}, in {best.weights}"
+
+    @property
+    def out_of_patience(self) -> bool:
+        """Whether the last `patience` tests brought no improvement. `solve` stops then, and a script's loop may."""
+        standing = self._keeper.standing
+        return bool(self._keeper.criterion and standing and 0 < self.param.patience <= standing.waited)
+
     def add_callback(self, on_start: Callback, on_gradients_ready: Callback) -> None:
         """Call the first before each iteration, and the second when the diffs hold the gradients."""
         self._callbacks.append((on_start, on_gradients_ready))
@@ -129,65 +146,84 @@ class Solver:
         """Run this many iterations, with the tests, log lines and snapshots that fall due."""
         with self._runs.lock, self._requests, self._group:
             end = self.iter + iterations
-            self._run_until(lambda: end)
+            with self._cell.showing(self.iter, end, self.param.max_iter):
+                self._run_until(lambda: end)
 
     def solve(self, resume_file: PathLike | None = None, *, signals: Mapping[int, Effect] | None = None) -> None:
-        """Train to `max_iter`. `signals` gives signals their effects; by default SIGTERM snapshots and stops."""
+        """Train to `max_iter`, or until the `patience` runs out.
+
+        `signals` gives signals their effects; by default SIGTERM snapshots and stops.
+        """
         param = self.param
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", param.lr_policy)
         if resume_file is not None:
             self.restore(resume_file)
         if param.snapshot_after_train:
-            self._prove_writable()
+            self._keeper.prove_writable()
         if signals is None:
             signals = {signal.SIGTERM: "stop"} if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else {}
         with self._runs.lock:
             self._requests.effects = signals
             try:
-                with self._requests, self._group:
+                with self._requests, self._group, self._cell.showing(self.iter, param.max_iter, param.max_iter):
                     self._solve()
             finally:
                 self._requests.effects = {}
 
     def _solve(self) -> None:
-        param, requests = self.param, self._requests
-        self._run_until(lambda: param.max_iter)
+        param, requests, keeper = self.param, self._requests, self._keeper
+        self._run_until(lambda: param.max_iter, heeds_patience=True)
         if requests.interrupt:
             return
-        wanted = param.snapshot_after_train or requests.stop or self._owes_snapshot
+        wanted = param.snapshot_after_train or requests.stop or keeper.owes_snapshot
         if self._group.from_leader(wanted and self.snapshots.newest != self.iter):
             self._snapshot_together()
         if requests.stop:
             log.info("Optimization stopped early.")
-            return
-        if self._due(param.display):
-            self._losses.append(self._group.average_pass(self._forward()))
-            log.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
-        if self._due(param.test_interval):
-            self.test_all()
-        log.info("Optimization Done.")
+        elif self.out_of_patience and self.iter < param.max_iter:
+            log.info("Optimization stopped early, at iteration %d: %s.", self.iter, self._describe_wait())
+            self._cell.note_outcome(f"Stopped early: {self._describe_wait()}. {self.describe_best()}")
+        else:
+            if keeper.criterion:  # before the pass below, which moves the data and BatchNorm's statistics on
+                self._test_on_schedule()
+            if self._due(param.display):
+                self._losses.append(self._group.average_pass(self._forward()))
+                log.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
+            if self._due(param.test_interval):
+                self._test_on_schedule()
+            log.info("Optimization Done.")
+        if keeper.best and self.best:
+            log.info("%s", self.describe_best())
+        elif keeper.best and not requests.stop:
+            log.warning("%s", self.describe_best())
 
-    def _prove_writable(self) -> None:
-        if self._group.rank == 0:
-            self.snapshots.prove_writable(self.net, self._updater.history)
+    def _describe_wait(self) -> str:
+        return f"{self.param.keep_best} has not improved in {self.param.patience} tests"
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _run_until(self, end: Callable[[], int]) -> None:
+    def _run_until(self, end: Callable[[], int], heeds_patience: bool = False) -> None:
         param, requests = self.param, self._requests
-        if param.snapshot and not self._started:
-            self._prove_writable()
         if not self._started:
+            if param.snapshot or param.keep_best:
+                self._keeper.prove_writable()
             self._group.copy_from_leader(self.net)
             diagnosis.warn_of_empty_statistics(self.net)
             self._started, self._last_display = True, (self.iter, perf_counter())
         while self.iter < end() and not (requests.stop or requests.interrupt):
-            if self._due(param.test_interval) and (self.iter or param.test_initialization) and not self.test_all():
+            if self._due(param.test_interval) and (self.iter or param.test_initialization):
+                was_patient = not self.out_of_patience
+                if not self._test_on_schedule():
+                    break
+                if was_patient and self.out_of_patience and not heeds_patience:
+                    log.warning("%s. solve() would stop here, but step() goes on.", self._describe_wait())
+            if heeds_patience and self.out_of_patience:
                 break
             with self._turns.lock:
                 self._iterate()
+            self._cell.advance(self.iter, self._losses)
             if self._due(param.snapshot) or requests.snapshot:
                 self._try_snapshot()
             for callback in self.after_iteration:
@@ -273,61 +309,44 @@ class Solver:
 
     def test_all(self) -> bool:
         """Run every test net, and leave the results in `test_scores`. Returns False if a signal cut that short."""
+        return self._test(is_judged=False)
+
+    def _test_on_schedule(self) -> bool:
+        if self._tested == self.iter:
+            return True
+        return self._test(is_judged=True) if self._keeper.criterion else self.test_all()
+
+    def _test(self, is_judged: bool) -> bool:
         with self._turns.lock:
-            is_complete = self._test_all()
-        for callback in self.after_test if is_complete else ():
+            if self._shared != (weights := self._weights_identity()):
+                self._shared = weights
+                for net in self.test_nets:
+                    self.share_weights(net)
+            tallies = run_tests(self.param, self.test_nets, self._group, self.iter)
+            if tallies is None:
+                return False
+            self.test_scores[: len(tallies)] = [tally.means for tally in tallies]
+            self._cell.note_tests(self.iter, self.test_scores)
+            if is_judged:
+                self._tested = self.iter
+                self._keeper.judge(self._position, self.test_scores, [tally.loss for tally in tallies])
+                self._cell.note_outcome(self.describe_best())
+        for callback in self.after_test:
             callback()
-        return is_complete
-
-    def _test_all(self) -> bool:
-        if self._shared != (weights := self._weights_identity()):
-            self._shared = weights
-            for net in self.test_nets:
-                self.share_weights(net)
-        before = [layer_states(net) for net in self.test_nets]
-        for index, (net, batches) in enumerate(zip(self.test_nets, self.param.test_iter)):
-            log.info("Iteration %d, Testing net (#%d)", self.iter, index)
-            tally = Tally(net, self.param.ap_version, self.param.eval_type == "detection")
-            if not self._run_test(tally, batches):
-                log.info("Test interrupted.")
-                for rewound, states in zip(self.test_nets, before):  # whoever goes on repeats the whole test
-                    set_layer_states(rewound, states)
-                return False
-            self.test_scores[index] = tally.means
-            if self.param.test_compute_loss:
-                log.info("Test loss: %g", tally.loss)
-            for line in tally.describe_classes() if self.param.show_per_class_result else ():
-                log.info("%s", line)
-            for number, line in enumerate(describe(net, self.test_scores[index])):
-                log.info("    Test net output #%d: %s", number, line)
         return True
 
-    def _run_test(self, tally: Tally, batches: int) -> bool:
-        for works in self._group.test_rounds(tally.net, batches):
-            if self._requests.stop or self._requests.interrupt:
-                return False
-            if works:
-                tally.run_batch()
-        self._group.pool(tally)
-        return True
+    @property
+    def _position(self) -> Position:
+        return Position(self.iter, self._schedule, list(self._losses), self._tested == self.iter)
 
     def snapshot(self) -> None:
         """Write the weights and the solver's state, under `snapshot_prefix`. Only rank 0 does, and waits for none."""
         with self._turns.lock:
-            self._write_snapshot([])
+            self._keeper.write(self._position, together=False)
 
     def _snapshot_together(self) -> None:
         with self._turns.lock:
-            self._write_snapshot(self._group.prepare_snapshot([self.net, *self.test_nets], self._updater.history))
-
-    def _write_snapshot(self, other_ranks: list[list[LayerStates]]) -> None:
-        if self._group.rank:
-            return
-        diagnosis.require_finite_weights(self.net, self.iter)
-        state = SolverSnapshot(self.iter, "", self._schedule.steps, self._updater.history, None, self._schedule.plateau)
-        nets = [layer_states(net) for net in (self.net, *self.test_nets)]
-        self.snapshots.write(self.net, state, list(self._losses), [nets, *other_ranks])
-        self._owes_snapshot = False
+            self._keeper.write(self._position, together=True)
 
     def _try_snapshot(self) -> None:
         self._requests.snapshot = False
@@ -336,7 +355,7 @@ class Solver:
         except diagnosis.DivergenceError:
             raise
         except CaffeError as error:
-            self._owes_snapshot = True
+            self._keeper.owes_snapshot = True
             log.error(
                 "The snapshot of iteration %d failed: %s. Training goes on, and will try again.", self.iter, error
             )
@@ -344,51 +363,9 @@ class Solver:
     def restore(self, state_file: PathLike) -> None:
         """Continue from a .solverstate. "latest" is the newest complete snapshot, if there is any."""
         with self._turns.lock:
-            self._restore(state_file)
-
-    def _restore(self, state_file: PathLike) -> None:
-        group = self._group
-        self._updater.settle_diffs()
-        pair = None if group.rank else self._load(state_file)
-        progress = group.from_leader((pair.state.iter, Schedule.of(pair.state), pair.resume) if pair else None)
-        if progress is None:
-            return
-        group.copy_from_leader(self.net, self._updater.history)
-        self.iter, self._schedule, resume = progress
-        self._last_display = (self.iter, perf_counter())
-        self._losses.clear()
-        if resume is not None:
-            self._losses.extend(resume.losses)
-            for net, states in zip((self.net, *self.test_nets), resume.nets_of(group.rank, group.count)):
-                set_layer_states(net, states)
-
-    def _load(self, state_file: PathLike) -> Pair | None:
-        """Take a snapshot's weights and history."""
-        path = os.fsdecode(state_file)
-        pair = self.snapshots.latest() if path == LATEST else read_pair(path)
-        if pair is None:
-            log.warning("There is no snapshot %s_iter_* yet, so training starts afresh.", self.snapshots.prefix)
-            return None
-        log.info("Restoring previous solver status from %s", pair.path)
-        self._check_history(pair)
-        if pair.weights is not None:
-            self.net.copy_from(pair.weights)
-        for own, stored in zip(self._updater.history, pair.state.history):
-            own[...] = stored.reshape(own.shape)
-        self.snapshots.continue_from(pair)
-        return pair
-
-    def _check_history(self, pair: Pair) -> None:
-        own, stored, states = self._updater.history, pair.state.history, self._updater.states
-        remedy = "To train another net or solver type from this run, pass its .caffemodel as --weights."
-        require(
-            len(own) == len(stored),
-            f"{pair.path} has {len(stored)} history blobs, but {self.param.type} on this net has {len(own)}. {remedy}",
-        )
-        for index, (ours, theirs) in enumerate(zip(own, stored)):
-            place = states[index % len(states)].parameter.place
-            require(
-                ours.size == theirs.size,
-                f"{place} has the shape {ours.shape}, but its history in {pair.path} has {theirs.shape}. {remedy}",
-            )
-            require(diagnosis.all_finite(theirs), f"{place}: its history in {pair.path} is not finite")
+            if position := self._keeper.restore(state_file):
+                self.iter, self._schedule, losses, is_tested = position
+                self._tested = self.iter if is_tested else None
+                self._last_display = (self.iter, perf_counter())
+                self._losses.clear()
+                self._losses.extend(losses)

@@ -9,8 +9,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 from caffelite.support.escaping import printable
+from caffelite.support.notebook import notebook_shell
 
 LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
@@ -25,11 +27,20 @@ class GlogFormatter(logging.Formatter):
         return f"{record.levelname[0]}{stamp}.{microseconds:06d} {record.process:5d} {source}] {record.getMessage()}"
 
 
+def _is_routine(record: logging.LogRecord) -> bool:
+    """Whether it is information from building or training a net, other than what `debug_info` asks for."""
+    is_ours = Path(record.pathname).parts[-3:-1] in [("caffelite", part) for part in ("graph", "execution", "solvers")]
+    return record.levelno <= logging.INFO and is_ours and record.module != "diagnosis"
+
+
 class _StderrHandler(logging.Handler):
     """Looks stderr up for each line, since notebooks and progress bars replace it."""
 
+    is_brief = True  # until a level is chosen, a notebook is spared the routine lines
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        if not (self.is_brief and _is_routine(record) and notebook_shell()):
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
@@ -58,6 +69,7 @@ def _glog_level(text: str) -> int:
 
 def set_level(glog_level: int) -> None:
     """Show messages from this level up: 0 information, 1 warnings, 2 errors, 3 nothing."""
+    stderr_handler.is_brief = False
     stderr_handler.setLevel(LEVELS[max(0, min(glog_level, 3))])
 
 
@@ -69,4 +81,6 @@ log.addFilter(lambda record: record.levelno >= logging.WARNING or not _is_quiet.
 log.addFilter(_make_printable)
 log.setLevel(logging.INFO)
 log.propagate = False
-set_level(_glog_level(os.environ.get("GLOG_minloglevel", "")))  # noqa: SIM112
+stderr_handler.setLevel(logging.INFO)
+if _chosen := os.environ.get("GLOG_minloglevel"):  # noqa: SIM112
+    set_level(_glog_level(_chosen))

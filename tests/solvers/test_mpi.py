@@ -173,3 +173,19 @@ def test_a_batch_script_is_not_a_launch_and_mpiexec_outranks_slurm(monkeypatch):
     for name, value in {"SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "5", "PMI_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
     assert launch() == (5, 8)
+
+
+@needs_mpi
+def test_ranks_stop_early_together_and_resume_from_the_best():
+    mpi_cases.write_data()
+    settings = 'type: "AdamW" lr_policy: "cosine" warmup_iter: 2 max_iter: 90 test_iter: 3 test_interval: 2'
+    Path("solver.prototxt").write_text(mpi_cases.solver_text(settings, middle=mpi_cases.NOISE, ranks=RANKS))
+    flags, runs = ("--keep_best", "loss", "--best_is", "highest", "--patience", "2"), []
+    for start in ("latest", "saved/run_best.solverstate"):
+        done = mpiexec(*TRAIN, *flags, "--snapshot", start)
+        assert done.stderr.count("has not improved in 2 tests") == 1, done.stderr[-3000:]
+        runs.append({path.name: path.read_bytes() for path in Path("saved").glob("*.caffemodel")})
+        for path in Path("saved").glob("run_iter_*"):
+            path.unlink()
+    assert len(runs[0]) == 2
+    assert runs[0] == runs[1]
