@@ -120,3 +120,15 @@ def test_demo_learns_and_names_the_next_command(capsys):
     assert all(Path(words[index]).is_file() for index in (1, 3, 5, 8))
     assert main(["demo"]) == 1
     assert "--force" in capsys.readouterr().err
+
+
+def test_several_gpus_train_on_all_their_batches():
+    write_run("clip_gradients: 0.1")
+    plain = Path("net.prototxt").read_text().replace("mirror: true crop_size: 6", "").replace('"Dropout"', '"TanH"')
+    results = []
+    for batch, flags in ((2, ["-gpu", "0,1"]), (4, [])):
+        Path("net.prototxt").write_text(plain.replace("batch_size: 4", f"batch_size: {batch}"))
+        assert main(["train", "-solver", "solver.prototxt", *flags]) == 0
+        layers = read_weights("saved/tiny_iter_12.caffemodel")
+        results.append(next(layer.blobs[0].values.copy() for layer in layers if layer.name == "out"))
+    assert results[0] == pytest.approx(results[1], abs=1e-6)

@@ -71,6 +71,7 @@ def test_which_is_best_and_when_training_stops(scores, settings, best, end):
 def test_the_file_has_the_weights_that_scored_best(output, choose):
     solver = caffelite.get_solver(write_run(f'{RUN} keep_best: "{output}" patience: 0 max_iter: 20 snapshot: 2'))
     seen = recorded_tests(solver, output)
+    solver.snapshot()
     solver.solve()
     best = choose(seen, key=seen.get)
     assert solver.best[:2] == (best, seen[best])

@@ -31,6 +31,7 @@ from caffelite.support.log import log
 from caffelite.support.progress import progress_bar
 
 if TYPE_CHECKING:
+    from caffelite.proto.caffe_pb2 import SolverParameter
     from caffelite.solvers import Solver
     from caffelite.solvers.settings import Settings
 
@@ -97,6 +98,16 @@ def _settings(args: argparse.Namespace) -> Settings:
     return settings
 
 
+def _stand_in_for_gpus(message: SolverParameter, devices: str | None) -> None:
+    """Caffe averages the gradients of a batch on each GPU, and its scripts divide their batch among them."""
+    count = len(comma_list(devices or ""))
+    if count > 1 and launch().ranks == 1:
+        message.iter_size *= count
+        if message.clip_gradients >= 0:  # the cap is on the sum over iter_size batches
+            message.clip_gradients *= count
+        log.warning("Each update takes a batch for each of the %d GPUs, so iter_size is %d.", count, message.iter_size)
+
+
 def _keep_log(stack: ExitStack, path: Path) -> None:
     try:
         stack.enter_context(logging_to(path))
@@ -115,6 +126,7 @@ def train(args: argparse.Namespace) -> Solver:
         if on_terminal:
             _keep_log(stack, Path(f"{settings.snapshot_prefix}.log"))
         note_device(args)
+        _stand_in_for_gpus(settings.message, args.gpu)
         solver = get_solver(settings, observable=False, precision=args.precision)
         if args.snapshot:
             solver.restore(args.snapshot)
