@@ -33,7 +33,7 @@ def rectify_and_convolve(x, w, window=POINTWISE, groups=1, accuracy="local"):
 @given(
     st.integers(1, 2),
     st.integers(64, 330),
-    st.integers(128, 330),
+    st.integers(64, 330),
     st.integers(1, 27),
     st.sampled_from([-9.0, 0.0, 0.4, 1.5, 9.0]),
     st.sampled_from([POINTWISE, POINTWISE._replace(stride=(2, 2)), Window((1, 2), (1, 1), (0, 0), (1, 3))]),
@@ -64,7 +64,7 @@ def test_a_pixel_that_is_not_finite_reaches_its_own_outputs_alone():
 
 
 @seeded
-@given(st.integers(64, 420), st.integers(128, 700), st.integers(1, 30), st.sampled_from([-9.0, 0.0, 1.5]))
+@given(st.integers(64, 420), st.integers(64, 700), st.integers(1, 30), st.sampled_from([-9.0, 0.0, 1.5]))
 @example(64, 128, 200, 0.0)
 def test_weight_gradient_of_a_rectified_input(channels, outputs, height, threshold):
     x, dy = normal(2, channels, height, 7) - threshold, normal(2, outputs, height, 7, seed=1)

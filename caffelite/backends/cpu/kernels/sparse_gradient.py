@@ -6,6 +6,7 @@ gradient, and runs the sparse tile.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ from caffelite.backends.cpu.kernels.sparse_tiles import (
     MOST_KEPT_ROWS,
     WIDTH,
     Operands,
+    column_spans,
     multiply_block,
-    panels_at,
+    shares,
 )
 from caffelite.backends.cpu.kernels.tiles import Packing, Source, pack_panels, panel_width
 from caffelite.backends.cpu.schedule.calls import Call
@@ -32,7 +34,7 @@ from caffelite.backends.cpu.target import LINE, PANEL, TARGET, even_size
 from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Tensor
 
-BLOCK_COLUMNS = 4 * WIDTH  # that share one transposition
+BLOCK_COLUMNS = 512  # that share one transposition
 LEFT_START = (BLOCK_DEPTH + 1) * WIDTH  # in scratch memory, after the packed gradient
 SUMS_START = LEFT_START + (MOST_KEPT_ROWS + 1) * BLOCK_DEPTH
 
@@ -52,9 +54,11 @@ class Correlation(NamedTuple):
     epilogue: Epilogue
 
 
-def _fetch(stretches: list[tuple[Floats, Value, Value]], pixels: Value, index: Value, count: Value) -> None:
-    """One of `count` shares of the pixels. Each stretch has a start, a step from pixel to pixel, and a length."""
-    for pixel in loop(*dsl.share(pixels, count, index)):
+def _fetch(
+    stretches: list[tuple[Floats, Value, Value]], pixels: Callable[[Value], Iterator[Value]], tile: Value
+) -> None:
+    """A tile's share of the pixels. Each stretch has a start, a step from pixel to pixel, and a length."""
+    for pixel in pixels(tile):
         for start, step, length in stretches:
             for offset in loop(0, length, LINE):
                 (start + pixel * step + offset).prefetch()
@@ -74,19 +78,29 @@ def correlate_sparse(job: Correlation, task: Value, scratch: Pointer) -> None:
         x = job.x.block(pixel * job.x.column_stride, channel)
         dsl.call(job.transpose, dsl.write_record(Packing(x, channels, depth, left, channels)))
         pitch, following = panel_width(depth, BLOCK_DEPTH), least(end - pixel - depth, BLOCK_DEPTH)
-        for column, columns in spans(outputs, WIDTH):
+        for column, columns in column_spans(outputs):
             dy = job.dy.block(output + column, pixel)
             dsl.call(job.pack, dsl.write_record(Packing(dy, depth, columns, scratch, depth)))
             next_x = x.values + channel + depth * x.column_stride, x.column_stride, select(column > 0, 0, channels)
             next_dy = dy.values + (pixel + depth) * job.dy_pixel, job.dy_pixel, columns
             operands = Operands(
                 lambda row: left + row * pitch,  # noqa: B023
-                panels_at(scratch, depth, columns, 0),
+                scratch,
                 depth,
-                partial(_fetch, [next_x, next_dy], following),
+                0,
+                depth,
+                partial(_fetch, [next_x, next_dy], shares(following, channels)),
             )
             sums = scratch + SUMS_START + column * MOST_KEPT_ROWS
-            block = Block(part * job.channels + channel, channels, output + column, columns, 0, sums, WIDTH)
+            block = Block(
+                part * job.channels + channel,
+                channels,
+                output + column,
+                columns,
+                0,
+                sums,
+                columns + (PANEL - 1) & -PANEL,
+            )
             multiply_block(operands, block, job.epilogue, pixel.equals(first), following.equals(0))
 
 
@@ -102,7 +116,7 @@ def partial_gradients(plan: KernelPlan, x: Matrices, dy: Matrices) -> Tensor:
     """Partial sums [parts, channels, outputs], from matrices that have a row for each pixel, evenly spaced."""
     (_, pixels, channels), outputs = x.shape, dy.shape[2]
     block_channels = even_size(channels, MOST_KEPT_ROWS & -LINE, LINE)
-    block_outputs = even_size(outputs, BLOCK_COLUMNS, WIDTH)
+    block_outputs = even_size(outputs, BLOCK_COLUMNS, PANEL)
     blocks = ceil_div(channels, block_channels) * ceil_div(outputs, block_outputs)
     parts = depth_parts(1, channels, pixels, outputs, blocks)
     partials = Tensor.empty((parts, channels, outputs))
