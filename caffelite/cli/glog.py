@@ -31,10 +31,18 @@ def logging_to(path: Path) -> Iterator[None]:
 def _link_as_newest(path: Path) -> None:
     """Scripts find the latest run's log through glog's `caffe.INFO` link."""
     link = path.with_name("caffe.INFO")
-    with suppress(OSError):  # a file of that name stays, and some file systems have no links
+    with suppress(OSError):  # as for a file of that name, or a file system without links
         if link.is_symlink():
             link.unlink()
-        link.symlink_to(path.name)
+        if os.name != "nt":
+            link.symlink_to(path.name)
+            return
+        # A symbolic link would take a privilege. A hard one outlives its log, whose text then keeps another name.
+        if link.is_file() and link.stat().st_nlink > 1:
+            link.unlink()
+        elif link.is_file():
+            link.rename(f"{path}.earlier")
+        link.hardlink_to(path)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from caffelite.formats import hdf5 as hdf5_files
 from caffelite.formats.blobs import blob_pieces, stored_blob
 from caffelite.formats.kinds import Kind
 from caffelite.formats.skim import Blocks
-from caffelite.formats.text import PathLike
+from caffelite.formats.text import PathLike, decode_path
 from caffelite.formats.wire import Piece, encoded_size, is_hdf5, nested, read_slim, write_pieces
 from caffelite.proto.caffe_pb2 import SolverState
 
@@ -82,7 +82,7 @@ def _read_binary(path: PathLike) -> SolverSnapshot:
     with located(str(path)):
         history = [stored_blob(blob, blocks).values for blob in state.history]
     resume_state = state.resume_state if state.HasField("resume_state") else None
-    weights = os.fsdecode(state.learned_net)
+    weights = decode_path(state.learned_net)
     for field in ("history", "learned_net", "resume_state"):
         state.ClearField(field)
     rest = SolverState.FromString(state.SerializeToString())  # the slim message has carried these fields unread
@@ -97,7 +97,7 @@ def _read_hdf5(path: PathLike) -> SolverSnapshot:
         iteration, step = (hdf5_files.read_dataset(file[name], "iu").item() for name in ("iter", "current_step"))
         snapshot = SolverSnapshot(iteration, "", step, list(history.values()))
         if "learned_net" in file:
-            snapshot.learned_net = os.fsdecode(hdf5_files.read_dataset(file["learned_net"], "S").item())
+            snapshot.learned_net = decode_path(hdf5_files.read_dataset(file["learned_net"], "S").item())
         if "resume_state" in file:
             snapshot.resume_state = hdf5_files.read_dataset(file["resume_state"], "u").tobytes()
         if "minimum_loss" in file:

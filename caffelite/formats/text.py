@@ -40,7 +40,10 @@ def _not_found(path: str) -> str:
     if not path:
         return "the file name is empty"
     folder, name = os.path.split(os.path.abspath(path))
-    neighbours = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    try:
+        neighbours = os.listdir(folder)
+    except OSError:
+        neighbours = []
     start = "" if os.path.isabs(path) else f" (relative paths start from {os.getcwd()})"
     nearest = suggestion(name, neighbours) if len(neighbours) <= MAX_NEIGHBOURS else ""
     return f"{path} does not exist{start}.{nearest}"
@@ -49,6 +52,14 @@ def _not_found(path: str) -> str:
 def decode(data: bytes) -> str:
     """Bytes that are not valid become U+FFFD, so a comment in another encoding does no harm."""
     return webencodings.decode(data, "utf-8")[0]
+
+
+def decode_path(name: str | bytes) -> str:
+    """A path that a file records. Caffe on Windows wrote those in the system's code page."""
+    try:
+        return os.fsdecode(name)
+    except UnicodeDecodeError as error:  # which only Windows raises
+        return error.object.decode("mbcs", "replace")
 
 
 def read_limited(file: BinaryIO, path: PathLike, already: int = 0) -> bytes:

@@ -7,6 +7,7 @@ from types import ModuleType
 import pytest
 
 from caffelite import cli
+from caffelite.cli import glog
 from caffelite.errors import CaffeError
 from caffelite.support.log import log
 from caffelite.version import VERSION
@@ -109,11 +110,14 @@ def test_glog_flags_hide_lines_and_keep_a_file(command, capsys, tmp_path):
     assert file.read_text().endswith("] Solving\n")
 
 
-@pytest.mark.needs("symlinks")
-def test_a_link_leads_to_the_newest_log(command, tmp_path):
-    command.run = lambda args: log.info("Solving")
-    assert cli.main(["train", "-log_dir", tmp_path]) == 0
-    assert (tmp_path / "caffe.INFO").read_text().endswith("] Solving\n")
+def test_a_link_leads_to_the_newest_log(command, tmp_path, monkeypatch):
+    command.run = lambda args: log.info(args.stage)
+    for number, stage in enumerate(["first", "second", "after a clean-up"]):
+        monkeypatch.setattr(glog.time, "strftime", lambda *_, number=number: str(number))
+        for old in list(tmp_path.glob("caffe.log.*")) if number == 2 else []:
+            old.unlink()
+        assert cli.main(["train", "-log_dir", tmp_path, "-stage", stage]) == 0
+        assert (tmp_path / "caffe.INFO").read_text().endswith(f"] {stage}\n")
 
 
 def test_overview_and_version(capsys):

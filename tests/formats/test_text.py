@@ -23,7 +23,11 @@ def test_an_empty_file_has_no_lines(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("trian.txt", 'not exist. Did you mean "train.txt"'), (".", "is a folder"), ("train.txt/a", "cannot read")],
+    [
+        ("trian.txt", 'not exist. Did you mean "train.txt"'),
+        (".", "is a folder"),
+        ("train.txt/a", "cannot read|not exist"),
+    ],
 )
 def test_unreadable_paths(tmp_path, name, message):
     (tmp_path / "train.txt").touch()
