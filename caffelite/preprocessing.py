@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from caffelite.blob import Array, Shape
-from caffelite.data.images import read_image, resize_antialiased, resize_bilinear
+from caffelite.data.images import read_antialiased, read_image, resize_antialiased, resize_bilinear
 from caffelite.errors import CaffeError, require
 from caffelite.formats.blobs import read_blob
 from caffelite.formats.text import PathLike, open_input
@@ -50,7 +50,15 @@ class Preprocessing:
 
     def load(self, path: PathLike, shape: Shape) -> Array:
         """The input of (channels, height, width) for a file."""
-        return self.normalize(self.fit(read_pixels(path, shape), shape))
+        return self.normalize(self.pixels(path, shape))
+
+    def pixels(self, path: PathLike, shape: Shape) -> Array:
+        """A file's pixels as the net gets them, before the mean and the scale."""
+        if self.interpolation == "opencv":
+            return self.fit(read_pixels(path, shape), shape)
+        color = _takes_color(shape)
+        pixels = read_antialiased(path, color, lambda size: self.placement(size, shape)[0], self.interpolation)
+        return self.fit(pixels, shape)  # which only crops, as they have their size
 
     def fit(self, pixels: Array, shape: Shape) -> Array:
         """Pixels of (height, width, channels), resized and cropped to the height and width of the input."""
@@ -117,11 +125,15 @@ class Preprocessing:
 
 def read_pixels(path: PathLike, shape: Shape) -> Array:
     """An image in grey or in BGR, whichever an input of (channels, height, width) takes."""
+    return read_image(path, _takes_color(shape))
+
+
+def _takes_color(shape: Shape) -> bool:
     require(
         len(shape) == 3 and shape[0] in (1, 3),
         f"images need an input of 1 or 3 channels, a height and a width, but each sample has the shape {shape}",
     )
-    return read_image(path, color=shape[0] == 3)
+    return shape[0] == 3
 
 
 def _centre(planes: Array, height: int, width: int) -> Array:

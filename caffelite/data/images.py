@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -33,6 +35,15 @@ _UPRIGHT = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _WEIGHT_ONE = 2048  # bilinear weights are fixed-point numbers
 _BAND_VALUES = 2**15  # resized at a time; larger temporaries leave the cache, and cost page faults
 
@@ -41,6 +52,24 @@ def read_image(path: str | os.PathLike[str], color: bool | None = True) -> Array
     """The image in a file. See `decode_image`."""
     with located(os.fspath(path)):
         return decode_image(read_file(path), color)
+
+
+def read_antialiased(
+    path: str | os.PathLike[str],
+    color: bool,
+    size_for: Callable[[tuple[int, int]], tuple[int, int]],
+    interpolation: str,
+) -> Array:
+    """`resize_antialiased` of `read_image`, to `size_for` its (height, width). A colour photo is never copied whole."""
+    with located(os.fspath(path)), _decoding():
+        data = read_file(path)
+        image, orientation = open_image(data)
+        if not color or image.mode != "RGB" or image.format != "JPEG":
+            pixels = decode_image(data, color)
+            return resize_antialiased(pixels, *size_for(pixels.shape[:2]), interpolation)
+        check_size(image.height, image.width)
+        image = image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
+        return _packed(_antialiased(image, *size_for((image.height, image.width)), interpolation), "BGR")
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -55,7 +84,7 @@ def decode_image(data: bytes, color: bool | None = True, is_mask: bool = False) 
 
     The array may be read-only.
     """
-    try:
+    with _decoding():
         image, orientation = open_image(data)
         check_size(image.height, image.width)
         if is_mask and image.mode.startswith("I") and 0 < np.asarray(image).max() < 256:
@@ -64,6 +93,12 @@ def decode_image(data: bytes, color: bool | None = True, is_mask: bool = False) 
             return _as_stored(image)
         pixels = _as_color(image) if color else _as_gray(image)
         return upright(pixels, orientation)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         raise CaffeError(f"this is not an image in one of the formats {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
@@ -158,10 +193,13 @@ def resize_bilinear(image: Array, height: int, width: int) -> Array:
 
 def resize_antialiased(image: Array, height: int, width: int, interpolation: str) -> Array:
     """A uint8 image at another size, by Pillow's "bilinear" or "bicubic" filter, which widens as it shrinks."""
-    check_size(height, width)
     picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    resized = picture.resize((width, height), Image.Resampling[interpolation.upper()])
-    return np.asarray(resized).reshape(height, width, -1)
+    return np.asarray(_antialiased(picture, height, width, interpolation)).reshape(height, width, -1)
+
+
+def _antialiased(image: Image.Image, height: int, width: int, interpolation: str) -> Image.Image:
+    check_size(height, width)
+    return image.resize((width, height), Image.Resampling[interpolation.upper()])
 
 
 def _taps(old: int, new: int, clamp: bool) -> tuple[Array, Array]:

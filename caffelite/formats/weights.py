@@ -46,6 +46,7 @@ class StoredLayer:
     blobs: list[StoredBlob]
     # Which of its layer's parameters each blob is. Set only for HDF5, where Caffe leaves out those that are shared.
     slots: list[int] | None = None
+    settings: bytes = b""  # the rest of its LayerParameter, unparsed; HDF5 and the V1 form give none
 
 
 def read_weights(source: PathLike | bytes) -> list[StoredLayer]:
@@ -58,7 +59,9 @@ def read_weights(source: PathLike | bytes) -> list[StoredLayer]:
     for layer in (*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)):
         name = layer.name.decode(errors="replace")
         with located(f'{source_name(source)}: layer "{name}"'):
-            layers.append(StoredLayer(name, [stored_blob(blob, blocks) for blob in layer.blobs]))
+            blobs = [stored_blob(blob, blocks) for blob in layer.blobs]
+        layer.ClearField("blobs")
+        layers.append(StoredLayer(name, blobs, settings=layer.SerializeToString() if net.layer else b""))
     return layers
 
 

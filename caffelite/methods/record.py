@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile, write_prototxt
-from caffelite.formats.record import RECORD_LAYER, CarriedRecord, record_comment, record_layer
+from caffelite.formats.record import RECORD_LAYER, CarriedRecord, record_comment, record_layer, record_text, shortest
 from caffelite.formats.text import PathLike
 from caffelite.formats.weights import read_weights, write_weights
 from caffelite.net import Net, net_file
@@ -35,26 +36,28 @@ def save_model(net: Net, model: PathLike, weights: PathLike, record: Record) -> 
     require(len(shape) == 3, f'"{net.inputs[0]}" takes no images: each sample has the shape {shape}')
     layers = [layer for layer in net.engine.stored_layers() if layer[0].name != RECORD_LAYER]
     mean = images.whole_mean
+    readers = (layer.name for layer in net.engine.file.message.layer if net.inputs[0] in layer.bottom)
     fields = {
+        RECORD_LAYER: VERSION,
         "credit": record.credit,
         "size": shape[1:],
         "channel_order": "RGB" if images.rgb else "BGR",
-        "mean": _shortest(images.mean_for(shape).mean((1, 2), dtype=np.float64)),
-        "scale": _shortest(images.scale_for(shape)),
+        "mean": shortest(images.mean_for(shape).mean((1, 2), dtype=np.float64)),
+        "scale": shortest(images.scale_for(shape)),
         "resize": None if images.resize is None else images.resize_for(shape),
         "interpolation": images.interpolation,
+        "first_layer": next(readers, ""),
         "classifier": next((message.name for message, arrays in reversed(layers) if arrays), ""),
         "labels": None if record.labels is None else list(record.labels),
     }
-    lines = (f'"{name}": {json.dumps(value, indent=2 if name == "labels" else None)}' for name, value in fields.items())
-    text = ",\n".join([f'{{"{RECORD_LAYER}": {VERSION}', *lines]) + "}"
+    text = record_text(fields)
     write_weights(weights, net.name, [*layers, record_layer(text, [mean] if mean[0].size > 1 else [])])
     write_prototxt(net.engine.file.message, model, record_comment(text))
 
 
-def _shortest(values: Any) -> list[float]:
-    """Numbers that print with no more digits than float32 needs."""
-    return [float(str(value)) for value in np.ravel(values).astype(np.float32)]
+def record_of(net: Net) -> Record:
+    """What a loaded net remembers, or Caffe's defaults if it has no record."""
+    return _recalled(net.engine.file, net.engine.record) or Record()
 
 
 def recall(model: PathLike | NetParameter | NetFile, weights: PathLike | bytes) -> Record | None:
@@ -65,22 +68,23 @@ def recall(model: PathLike | NetParameter | NetFile, weights: PathLike | bytes) 
 
 
 def _recalled(file: NetFile, carried: CarriedRecord) -> Record | None:
-    text = carried.text or file.record
+    text, arrays = carried.current(file.record)
     if not text:
         return None
     with located(carried.source if carried.text else file.source):
         try:
-            return _decoded(json.loads(text), file, carried)
+            return _decoded(json.loads(text), arrays, file, carried.last_weighted)
         except (ValueError, TypeError, KeyError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CaffeError(f"the record of the preprocessing is damaged: {cause}") from None
 
 
-def _decoded(fields: dict[str, Any], file: NetFile, carried: CarriedRecord) -> Record:
+def _decoded(fields: dict[str, Any], arrays: list[Array], file: NetFile, last_weighted: str) -> Record:
     require(fields[RECORD_LAYER] == VERSION, "the record of the preprocessing is from a newer caffelite; upgrade it")
     resize, scale, labels = fields["resize"], [float(value) for value in fields["scale"]], fields["labels"]
+    mean = fields["mean"] if isinstance(fields["mean"], str) else [float(value) for value in fields["mean"]]
     preprocessing = Preprocessing(
-        carried.arrays[0] if carried.arrays else [float(value) for value in fields["mean"]],
+        arrays[0] if arrays else mean,
         scale[0] if len(scale) == 1 else scale,
         {"RGB": True, "BGR": False}[fields["channel_order"]],
         resize if resize is None or isinstance(resize, int) else _pair(resize),
@@ -89,7 +93,7 @@ def _decoded(fields: dict[str, Any], file: NetFile, carried: CarriedRecord) -> R
     )
     # The names belong to one layer's outputs. A net that has been given another classifier has other classes.
     classifier = fields["classifier"]
-    applies = classifier == carried.last_weighted and classifier in ("", *(layer.name for layer in file.message.layer))
+    applies = classifier == last_weighted and classifier in ("", *(layer.name for layer in file.message.layer))
     return Record(preprocessing, list(map(str, labels)) if labels and applies else None, str(fields["credit"]))
 
 

@@ -10,11 +10,11 @@ Example:
 from __future__ import annotations
 
 import argparse
-import shlex
 
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
 from caffelite.support.escaping import printable
+from caffelite.support.quoting import command_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> None:
     lines = result.record.credit.splitlines()
     if result.record.labels is None:
         lines.append(f"{args.source} has no class names, in config.json or labels.txt, so the classes are numbered.")
-    command = shlex.join(["caffelite", "predict", "--model", str(result.model), "--weights", str(result.weights)])
+    command = command_line(["caffelite", "predict", "--model", str(result.model), "--weights", str(result.weights)])
     print(*map(printable, [*lines, "To use the net:", f"  {command} IMAGE..."]), sep="\n")
