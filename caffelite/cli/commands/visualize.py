@@ -7,7 +7,6 @@ Example:
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from caffelite.cli.flags import add_force
 from caffelite.cli.glog import warnings_only
@@ -17,36 +16,30 @@ from caffelite.support.escaping import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", metavar="IMAGE", nargs="+", type=Path, help="files, or folders to search")
+    parser.add_argument("images", metavar="IMAGE", nargs="+", help="files, or folders to search")
     add_deploy_flags(parser)
     parser.add_argument("--output", default="visualization", help="the report's folder (default: %(default)s)")
-    parser.add_argument("--layers", type=comma_list, help="names, separated by commas (default: up to 5 convolutions)")
-    parser.add_argument("--channels", type=int, default=48, help="how many of each layer, or 0 for all (default: 48)")
-    parser.add_argument("--method", choices=["deconvnet", "guided", "gradient"], default="deconvnet")
+    parser.add_argument("--layers", type=comma_list, help="names, separated by commas (default: 5 on the main path)")
+    parser.add_argument("--channels", type=int, default=24, help="how many of each layer, or 0 for all (default: 24)")
+    parser.add_argument(
+        "--method",
+        choices=["deconvnet", "guided", "gradient"],
+        help="(default: guided if convolutions shrink the maps, as in a ResNet, else deconvnet)",
+    )
     parser.add_argument("--batch_size", type=int, default=16, help="images in one pass (default: 16)")
     add_force(parser)
     add_image_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from caffelite.methods.record import Record, recall
+    from caffelite.methods.image_search import find_images
+    from caffelite.methods.record import record_of
     from caffelite.methods.visualize.report import visualize
 
     note_device(args)
-    images = [image for path in args.images for image in _images_at(path)]
+    images = [image.path for image in find_images(args.images)]
     options = {name: getattr(args, name) for name in ("layers", "channels", "method", "batch_size", "force")}
     with warnings_only(args):
-        net, record = deployed_net(args), recall(args.model, args.weights) or Record()
-        preprocessing = record.preprocessing.overridden(**image_settings(args))
+        net = deployed_net(args)
+        preprocessing = record_of(net).preprocessing.overridden(**image_settings(args))
         print(printable(f"Wrote {visualize(net, images, args.output, preprocessing, **options)}"))
-
-
-def _images_at(path: Path) -> list[Path]:
-    """A file itself, or the images below a folder, without hidden files and reports' figures."""
-    from caffelite.data.images import ENCODINGS
-    from caffelite.reports.page import MARKER
-
-    if not path.is_dir():
-        return [path]
-    found = (file for file in path.rglob("[!.]*") if file.suffix[1:].lower() in ENCODINGS and file.is_file())
-    return sorted(file for file in found if not (file.parent / MARKER).exists())

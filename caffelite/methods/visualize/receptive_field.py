@@ -9,6 +9,7 @@ import numpy as np
 from caffelite.blob import Array, Blob
 from caffelite.errors import located, require
 from caffelite.graph.wiring import LayerInstance
+from caffelite.layers.cropping import Crop
 from caffelite.layers.traits import ALIGNED, GEOMETRY, WINDOWED, Trait, missing_geometry
 from caffelite.net import Net
 from caffelite.support.log import log
@@ -45,6 +46,9 @@ def receptive_fields(net: Net) -> dict[str, Field | None]:
 def _through(instance: LayerInstance, bottoms: list[Field | None]) -> Field | None:
     if not bottoms:
         return Field(np.ones(2), np.zeros(2), np.zeros(2))
+    if isinstance(instance.layer, Crop) and (field := bottoms[0]) is not None:  # the second bottom gives only a size
+        shift = field.stride * instance.layer.offsets(instance.bottoms[0].shape, instance.tops[0].shape)[2:]
+        return Field(field.stride, field.first + shift, field.last + shift)
     known = [field for field in bottoms if field is not None]
     if len(known) < len(bottoms) or any((field.stride != known[0].stride).any() for field in known):
         return None

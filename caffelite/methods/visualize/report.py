@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +15,22 @@ from caffelite.data.workers import Workers
 from caffelite.errors import require, suggestion
 from caffelite.formats.atomic import refuse_existing
 from caffelite.formats.text import PathLike
-from caffelite.layers.traits import Trait
+from caffelite.methods.record import record_of
 from caffelite.methods.surgery import has_filters
 from caffelite.methods.visualize import mosaics
 from caffelite.methods.visualize.deconvnet import Twin
+from caffelite.methods.visualize.framing import frame, is_shown_whole
+from caffelite.methods.visualize.main_path import default_layers, default_method
 from caffelite.methods.visualize.receptive_field import Field, receptive_box, receptive_fields
 from caffelite.net import Net
-from caffelite.preprocessing import Preprocessing, read_pixels
+from caffelite.preprocessing import Preprocessing
 from caffelite.reports.page import PAGE, Report
 from caffelite.support.progress import track
 
 SIDE = 3  # each channel shows a square of patches
 TOP = SIDE * SIDE
-DEFAULT_LAYERS = 5
-SHEET_COLUMNS, SHEET_CHANNELS = 3, 24
+SHEET_CHANNELS = 24
+KEPT_PIXEL_BYTES = 2**28  # of resized images, which saves decoding them again for each layer
 FILTER_COLUMNS, MOST_FILTERS = 16, 256
 
 
@@ -37,26 +41,26 @@ def visualize(
     preprocessing: Preprocessing | None = None,
     *,
     layers: Sequence[str] | None = None,
-    channels: int = 48,
-    method: str = "deconvnet",
+    channels: int = 24,
+    method: str | None = None,
     batch_size: int = 16,
     force: bool = False,
 ) -> Path:
     """Write the report into the folder `output`, and return its page. The net's input is overwritten.
 
-    `layers` names layers or blobs; by default, up to five convolutions from the first to the last. Of each, the first
-    `channels` are shown, or all for 0. Memory does not grow with the number of images.
+    `layers` names layers or blobs; by default, up to five along the main path. Of each, the first `channels` are
+    shown, or all for 0. `preprocessing` defaults to what the model remembers, and `method` to what suits the net.
     """
     source = net.engine.file.source
     require(len(net.inputs) == 1, f"{source} has {len(net.inputs)} inputs; give a deploy prototxt with one, the image")
     require(len(images), "there are no images")
     require(channels >= 0 and batch_size >= 1, "channels must be at least 0, and batch_size at least 1")
     refuse_existing(Path(output, PAGE), force)
-    feeder = _Feeder(net, images, preprocessing or Preprocessing(), batch_size)
+    feeder = _Feeder(net, images, preprocessing or record_of(net).preprocessing, batch_size)
     feeder.feed([0])
     net.reshape()
-    blobs = {name: _blob_name(net, name) for name in layers or _default_layers(net)}
-    fields = receptive_fields(net)
+    blobs = {name: _blob_name(net, name) for name in layers or default_layers(net)}
+    fields, method = receptive_fields(net), method or default_method(net)
     twins = {name: Twin(net, blob, method) for name, blob in blobs.items()}
     strongest = {blob: Strongest(net, blob, channels) for blob in blobs.values()}
     report = Report(output, f"Inside {net.name or Path(source).name}", force=force)
@@ -69,7 +73,7 @@ def visualize(
     report.text(
         f"Each channel shows its strongest activations among {len(images):,} images, at most one from each, strongest "
         f"first. On the left are the patches that the units see. On the right is what in them excited the unit, by the "
-        f"{method} method, each at full contrast with zero as grey."
+        f"{method} method, with zero as grey."
     )
     _show_filters(report, net, feeder.preprocessing.rgb)
     for number, (name, blob) in enumerate(blobs.items(), 1):
@@ -114,9 +118,15 @@ class _Feeder:
     """Puts image files into the net's input."""
 
     def __init__(self, net: Net, paths: Sequence[PathLike], preprocessing: Preprocessing, batch_size: int) -> None:
-        self._paths, self.preprocessing, self._batch_size = paths, preprocessing, batch_size
+        self.preprocessing, self._batch_size = preprocessing, batch_size
         self._input, self._workers = net.blobs[net.inputs[0]], Workers()
-        self.shape = self._input.shape[1:]
+        self.shape = shape = self._input.shape[1:]
+
+        @lru_cache(KEPT_PIXEL_BYTES // max(1, math.prod(shape)))
+        def fitted(image: int) -> Array:
+            return preprocessing.pixels(paths[image], shape).copy()
+
+        self._fitted = fitted
 
     def batches(self, count: int) -> Iterator[range]:
         return (range(first, min(first + self._batch_size, count)) for first in range(0, count, self._batch_size))
@@ -130,15 +140,8 @@ class _Feeder:
         return [loaded[image][0] for image in images]
 
     def _load(self, image: int) -> tuple[Array, Array]:
-        pixels = self.preprocessing.fit(read_pixels(self._paths[image], self.shape), self.shape)
+        pixels = self._fitted(image)
         return pixels, self.preprocessing.normalize(pixels)
-
-
-def _default_layers(net: Net) -> list[str]:
-    for kind in (Trait.WEIGHTED | Trait.SLIDING, Trait.WEIGHTED | Trait.WHOLE_IMAGE):
-        if names := [instance.message.name for instance in net.engine.instances if kind in instance.layer.traits]:
-            return [names[round(place)] for place in np.linspace(0, len(names) - 1, DEFAULT_LAYERS)]
-    return net.outputs
 
 
 def _blob_name(net: Net, name: str) -> str:
@@ -160,7 +163,7 @@ def _show_filters(report: Report, net: Net, rgb: bool) -> None:
         shape = seen if len(seen) == 3 else image
         filters = filters.reshape(-1, *shape) if filters.shape[1] == np.prod(shape) else filters
     if filters.ndim == 4 and filters.shape[1] in (1, 3):
-        shown = [mosaics.tile(mosaics.signed_pixels(each, rgb)) for each in filters[:MOST_FILTERS]]
+        shown = [mosaics.tile(mosaics.signed_pixels(each, rgb), mosaics.SMALL_TILE) for each in filters[:MOST_FILTERS]]
         report.heading(f"Filters of {instance.message.name}")
         caption = f"{len(shown)} of {len(filters)} filters of {_size(filters.shape[2:])}, row by row."
         report.image("filters", mosaics.png(mosaics.grid(shown, FILTER_COLUMNS, 6)), caption)
@@ -171,23 +174,26 @@ def _show_layer(
 ) -> None:
     _, size = receptive_box(field, (0, 0), feeder.shape[1:])
     report.heading(name)
-    report.text(f"{best.channels} of {best.shape[0]} channels, in patches of {_size(size)} pixels.")
-    blank = mosaics.tile(np.full((*size, 1), mosaics.EMPTY, np.uint8))
+    whole = is_shown_whole(field, feeder.shape[1:])
+    side, columns = (mosaics.SMALL_TILE, 3) if whole else (mosaics.LARGE_TILE, 2)
+    cropped = "" if whole else " Tiles are cropped to where the reconstruction lies, and a ring marks the unit's place."
+    report.text(f"{best.channels} of {best.shape[0]} channels. Each unit sees {_size(size)} pixels.{cropped}")
+    blank = mosaics.tile(np.full((*size, 1), mosaics.EMPTY, np.uint8), side)
     for first in track(range(0, best.channels, SHEET_CHANNELS), f"Reconstructing {name}"):
         channels = range(first, min(first + SHEET_CHANNELS, best.channels))
         tiles = {channel: ([blank] * TOP, [blank] * TOP) for channel in channels}
-        for channel, rank, patch, reconstruction in _reconstruct(best, channels, field, twin, feeder):
+        for channel, rank, patch, reconstruction in _reconstruct(best, channels, field, twin, feeder, side):
             tiles[channel][0][rank], tiles[channel][1][rank] = patch, reconstruction
         cells = [
             mosaics.labelled(mosaics.grid([mosaics.grid(half, SIDE, 1) for half in halves], 2, 5), f"channel {channel}")
             for channel, halves in tiles.items()
         ]
-        sheet = mosaics.png(mosaics.grid(cells, SHEET_COLUMNS, mosaics.MARGIN))
+        sheet = mosaics.png(mosaics.grid(cells, columns, mosaics.MARGIN))
         report.image(f"{stem}_{first}", sheet, f"{name}, channels {first} to {channels[-1]}.")
 
 
 def _reconstruct(
-    best: Strongest, channels: range, field: Field | None, twin: Twin, feeder: _Feeder
+    best: Strongest, channels: range, field: Field | None, twin: Twin, feeder: _Feeder, side: int
 ) -> Iterator[tuple[int, int, Array, Array]]:
     """The channel and the rank of each entry, with the tiles of its patch and its reconstruction."""
     entries = sorted(best.entries(channels), key=lambda entry: entry[2])  # a batch decodes each image only once
@@ -197,10 +203,10 @@ def _reconstruct(
         twin.repeat_pass()
         projections = twin.project(chosen, positions)
         for channel, rank, position, pixels, planes in zip(chosen, ranks, positions, pictures, projections):
-            box = receptive_box(field, position, feeder.shape[1:])
-            views = pixels[..., ::-1], mosaics.signed_pixels(planes, feeder.preprocessing.rgb)
-            patch, reconstruction = (mosaics.tile(mosaics.cut(view, *box)) for view in views)
-            yield channel, rank, patch, reconstruction
+            corner, size, unit = frame(field, position, best.shape[1:], planes)
+            shown = mosaics.cut(planes.transpose(1, 2, 0), corner, size, 0).transpose(2, 0, 1)
+            patch = mosaics.tile(mosaics.cut(pixels[..., ::-1], corner, size), side, unit)
+            yield channel, rank, patch, mosaics.reconstruction_tile(shown, side, feeder.preprocessing.rgb)
 
 
 def _size(lengths: Sequence[int] | Array) -> str:
