@@ -1,4 +1,4 @@
-"""The likeliest classes of image files, or the objects in them."""
+"""The likeliest classes of image files, the objects in them, or the class of each pixel."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from caffelite.blob import Array
+from caffelite.blob import Array, Blob
 from caffelite.data.workers import Workers
 from caffelite.errors import require
 from caffelite.formats.text import PathLike, read_text
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.detection.yolo import YoloOutput
 from caffelite.methods.dropout.averaging import ThinnedNets
+from caffelite.methods.record import record_of
+from caffelite.methods.segmentation import Mask, MaskReader
 from caffelite.net import Net
-from caffelite.preprocessing import Preprocessing
+from caffelite.preprocessing import Preprocessing, read_pixels
 
 CLASSIFIER_BATCH = 16
 YOLO_HINT = (
@@ -41,6 +43,34 @@ def read_labels(path: PathLike) -> list[str]:
 def detects(net: Net, blob: str | None = None) -> bool:
     """Whether this blob, or the net's last, comes from a DetectionOutput layer, or one of YOLO's."""
     return _detector(net, _scores_name(net, blob)) is not None
+
+
+def segments(net: Net, blob: str | None = None) -> bool:
+    """Whether this blob, or the net's last, is a map for each image."""
+    shape = net.engine.blob(_scores_name(net, blob)).shape
+    return len(shape) == 4 and min(shape[2:]) > 1 and not detects(net, blob)
+
+
+def remembered_preprocessing(net: Net, blob: str | None = None) -> Preprocessing:
+    """The model's record, or Caffe's defaults. Boxes and masks need the whole image, so for them nothing is cropped."""
+    whole = detects(net, blob) or segments(net, blob)
+    return record_of(net).preprocessing.overridden(resize=0 if whole else None)
+
+
+def remembered_labels(net: Net, blob: str | None = None) -> Sequence[str] | None:
+    """The model's class names, unless this blob has something else than their scores."""
+    labels, shape = record_of(net).labels, net.engine.blob(_scores_name(net, blob)).shape
+    fits = labels and (len(labels) in shape[1:] or detects(net, blob) or (segments(net, blob) and shape[1] == 1))
+    return labels if fits else None
+
+
+def _image_input(net: Net) -> Blob:
+    require(
+        len(net.inputs) == 1,
+        f"{net.engine.file.source} has {len(net.inputs)} inputs; "
+        "predicting needs a deploy prototxt with one, for the image",
+    )
+    return net.blobs[net.inputs[0]]
 
 
 def _detector(net: Net, name: str) -> BaseLayer | None:
@@ -69,19 +99,17 @@ def predict(
     """For each image, its `top` classes, or for a detector the boxes that score `threshold` or more, best first.
 
     The scores are those of `blob`, or of the last output. With `samples`, they are averaged over thinned nets.
+    `preprocessing` and `labels` default to what the model remembers.
     """
-    preprocessing, name, is_detector = preprocessing or Preprocessing(), _scores_name(net, blob), detects(net, blob)
-    require(
-        len(net.inputs) == 1,
-        f"{net.engine.file.source} has {len(net.inputs)} inputs; "
-        "predicting needs a deploy prototxt with one, for the image",
-    )
+    source, name, is_detector = _image_input(net), _scores_name(net, blob), detects(net, blob)
+    preprocessing = preprocessing or remembered_preprocessing(net, blob)
+    labels = remembered_labels(net, blob) if labels is None else labels
     require(top >= 1 and (batch_size is None or batch_size >= 1), "top and batch_size must be at least 1")
     require(not is_detector or samples is None, "boxes cannot be averaged over thinned nets; leave samples out")
     require(not is_detector or preprocessing.resize is None, "a detector sees the whole image; leave resize out")
     if isinstance(last := _detector(net, name), YoloOutput) and labels and len(labels) == last.settings.num_classes:
         labels = ["background", *labels]  # Darknet's lists have none, but the layer counts classes from 1
-    source, workers = net.blobs[net.inputs[0]], Workers()
+    workers = Workers()
     shape, size = source.shape[1:], batch_size or (1 if is_detector else CLASSIFIER_BATCH)
     thinned = None if samples is None else ThinnedNets(net)
     for first in range(0, len(images), size):
@@ -96,6 +124,41 @@ def predict(
             yield from _classes(name, len(batch), top, labels, net.forward([name])[name])
 
 
+def segment(
+    net: Net,
+    images: Sequence[PathLike],
+    preprocessing: Preprocessing | None = None,
+    *,
+    threshold: float = 0.5,
+    batch_size: int = 1,
+    blob: str | None = None,
+) -> Iterator[Mask]:
+    """For each image, the class of each of its pixels, from the map in `blob` or in the last output.
+
+    A map with one channel gives class 1 where the probability is `threshold` or more, unless it comes from ArgMax.
+    """
+    source, name = _image_input(net), _scores_name(net, blob)
+    preprocessing = preprocessing or remembered_preprocessing(net, blob)
+    require(segments(net, blob), f'"{name}" has the shape {net.blobs[name].shape}, which is no map for each image')
+    require(preprocessing.resize is None, "a mask covers the whole image; leave resize out")
+    require(batch_size >= 1, "batch_size must be at least 1")
+    shape, workers, reader = source.shape[1:], Workers(), MaskReader(net, name, threshold)
+
+    def load(path: PathLike) -> tuple[Array, tuple[int, int]]:
+        pixels = read_pixels(path, shape)
+        return preprocessing.normalize(preprocessing.fit(pixels, shape)), pixels.shape[:2]
+
+    for first in range(0, len(images), batch_size):
+        inputs, sizes = zip(*workers.map(load, images[first : first + batch_size]))
+        source.reshape(len(inputs), *shape)
+        np.stack(inputs, out=source.data)
+        maps = net.forward([name])[name]
+        require(
+            len(maps) == len(inputs), f'"{name}" has the shape {maps.shape}, not a map for each of {len(inputs)} images'
+        )
+        yield from workers.map(lambda pair: reader.mask(*pair), list(zip(maps, sizes)))
+
+
 def _classes(
     name: str, count: int, top: int, labels: Sequence[str] | None, scores: Array, spreads: Array | None = None
 ) -> list[list[Prediction]]:
@@ -104,7 +167,7 @@ def _classes(
     require(
         sum(size > 1 for size in scores.shape[1:]) <= 1,
         f"{found}: a map for each image, such as a score for each pixel, not a row of scores. "
-        "Name a blob of class scores with --blob, or read the map from net.forward() in Python."
+        "Write its masks with --output, or with segment() in Python, or name a blob of class scores with --blob."
         + YOLO_HINT
         * fits_yolo,
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from caffelite.blob import Array
 from caffelite.data.images import encode_image, read_image
 from caffelite.formats.atomic import atomic_path
 from caffelite.formats.text import PathLike
@@ -34,7 +35,11 @@ def draw_boxes(image: PathLike, found: Sequence[Prediction], output: PathLike) -
         x, y = max(0, min(left, picture.width - width)), max(0, top - height)
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x + stroke, y), text, "black", font)
-    data = encode_image(np.asarray(picture)[..., ::-1], Path(output).suffix)
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(output) as temporary:
+    write_image(np.asarray(picture)[..., ::-1], output)
+
+
+def write_image(pixels: Array, path: PathLike) -> None:
+    """In the format that its name ends in."""
+    data = encode_image(pixels, Path(path).suffix)
+    with atomic_path(path) as temporary:
         temporary.write_bytes(data)
