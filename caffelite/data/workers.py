@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
 
-from caffelite.support.host import usable_cores
+from caffelite.support import cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ class Workers:
     """The threads start at the first job that needs them, and end when this object is collected."""
 
     def __init__(self) -> None:
-        self._count = min(usable_cores(), MAX_THREADS)
+        self._count = min(cores.share, MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._count, "caffelite-decode")
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -6,7 +6,9 @@ import os
 from numbers import Integral
 
 from caffelite.errors import require
-from caffelite.support.host import usable_cores
+from caffelite.support.host import allowed_cores, usable_cores
+from caffelite.support.launch import take_share_of_host
+from caffelite.support.processor import thread_speeds, worthwhile_threads
 
 MOST_THREADS = 4096
 
@@ -21,10 +23,12 @@ def whole_setting(name: str) -> int | None:
 def _default_threads() -> int:
     """OMP_NUM_THREADS may be meant for another program, so a value that sets no cap is passed over."""
     cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(CORES, int(cap) or CORES) if cap.isdecimal() else CORES
+    count = min(CORES, worthwhile_threads(thread_speeds(allowed_cores())))
+    return min(count, int(cap) or count) if cap.isdecimal() else count
 
 
-CORES = usable_cores()
+take_share_of_host()
+CORES = share = usable_cores()  # ranks that may run on the same cores each have a smaller share
 threads = _DEFAULT = whole_setting("CAFFELITE_THREADS") or _default_threads()
 
 

@@ -5,16 +5,20 @@ A container's share is in its cgroup files, which psutil does not read. loky rea
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from itertools import product
+from pathlib import Path, PurePosixPath
 
 from caffelite.errors import CaffeError
 
 CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIPS = Path("/proc/self/cgroup")
 MOUNTS = Path("/proc/self/mountinfo")
 NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "fuse.gluster")
 
@@ -24,26 +28,49 @@ def allowed_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroups and all above them, each of which may set a limit, as Slurm's and systemd's do.
+
+    A container may have its own group at the root, while it is listed under the host's name for it.
+    """
+    places = {CGROUP: "/", CGROUP / controller: "/"}  # cgroup v2, then v1
+    with suppress(OSError):
+        for line in MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
+            _, controllers, place = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                places[CGROUP / controller if controllers else CGROUP] = place
+    for root, place in places.items():
+        own = PurePosixPath(place.lstrip("/"))
+        yield from (root / group for group in (own, *own.parents) if ".." not in group.parts)
+
+
 def usable_cores() -> int:
-    """How many cores this process can keep busy: those that it may run on, or its container's quota."""
+    """How many cores this process can keep busy: those that it may run on, or the least quota that it is under."""
     cores = len(allowed_cores())
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
+    for group, files in product(_groups("cpu"), (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
         with suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
             if quota > 0:
-                return min(cores, math.ceil(quota / period))
+                cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def _installed_memory() -> float:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        return status[1] if ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status) else math.inf
+    with suppress(ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
 @cache
 def memory_limit() -> float:
-    """The bytes that this process may use: the machine's memory, or its container's share."""
-    limits = [float("inf")]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, then v1
+    """The bytes that this process may use: the machine's memory, or the least share that it is under."""
+    limits = [_installed_memory()]
+    for group, name in product(_groups("memory"), ("memory.max", "memory.limit_in_bytes")):
         with suppress(OSError, ValueError):
-            limits.append(int((CGROUP / name).read_text()))
+            limits.append(int((group / name).read_text()))
     return min(limits)
 
 
@@ -57,7 +84,9 @@ def require_memory(size: int, largest: Callable[[], str]) -> None:
 
 
 def is_on_network(path: Path) -> bool:
-    """Whether Linux lists the file's device as a file system that several machines share."""
+    """Whether the file is on a file system that several machines share, as far as Linux and Windows tell."""
+    if sys.platform == "win32":
+        return path.resolve().drive.startswith("\\\\")  # a mapped drive resolves to its share
     if not MOUNTS.exists():
         return False
     device = path.stat().st_dev

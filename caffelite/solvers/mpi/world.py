@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import logging
 import os
 import sys
@@ -28,10 +29,21 @@ PRESENT, LEAVING = 0, 1
 LAST_WORDS_SECONDS = 0.2  # for the launcher to pass on the error message, which an abort would overtake
 
 
+def _load_mpi(purpose: str) -> Any:
+    import_extra("mpi4py", "mpi", purpose)
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise CaffeError(
+            f"{purpose} needs an MPI library, and mpi4py could load none ({str(error).partition(chr(10))[0]}). "
+            "Load the module of the MPI whose launcher you use, or: pip install mpich"
+        ) from error
+
+
 class World:
     def __init__(self) -> None:
         expected = launch().ranks
-        self.mpi = import_extra("mpi4py.MPI", "mpi", f"Training on {expected} processes")
+        self.mpi = _load_mpi(f"Training on {expected} processes")
         self.comm = self.mpi.COMM_WORLD.Dup()  # the script's own messages cannot meet ours
         self.rank, self.count = self.comm.rank, self.comm.size
         require(
@@ -52,8 +64,9 @@ class World:
         own = allowed_cores()
         rivals = sum(bool(own & theirs) for theirs in host.allgather(own))
         host.Free()
+        cores.share = max(1, cores.CORES // rivals)
         if not os.environ.get("CAFFELITE_THREADS"):
-            cores.set_threads(min(cores.threads, cores.CORES // rivals))
+            cores.set_threads(min(cores.threads, cores.share))
 
     def roll_call(self, answer: int = 0) -> list[int]:
         """Wait for all ranks, and return each one's answer."""
