@@ -78,7 +78,7 @@ def test_spawn_after_a_forward_pass(capfd):
     child = multiprocessing.get_context("spawn").Process(target=exec, args=(SCRIPT, {}), daemon=True)
     child.start()
     child.join(120)
-    assert capfd.readouterr().out == "5.0\n"
+    assert capfd.readouterr().out.split() == ["5.0"]
 
 
 def test_a_cold_cache_filled_twice_at_once_and_then_damaged(tmp_path):

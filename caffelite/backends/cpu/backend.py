@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from caffelite.backends.cpu import target
+from caffelite.backends.cpu.compiler import store
 from caffelite.backends.cpu.kernel_plan import KernelPlan, Shared, WeightCache
 from caffelite.backends.cpu.lowering.dispatch import lower
 from caffelite.backends.cpu.schedule.program import Memory, Program
@@ -15,6 +16,8 @@ from caffelite.ir.sizes import Tape, is_open
 from caffelite.ir.tensor import Buffer, Tensor
 
 LARGE_COPY = 1 << 16  # values, above which a kernel beats NumPy at changing the layout, planning included
+
+store.version()  # now, while the files are the ones that were imported; an upgrade may replace them later
 
 
 class CpuBackend:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import llvmlite.binding as llvm
 
 from caffelite.errors import require
 from caffelite.ir.sizes import ceil_div, deferred, round_up
-from caffelite.support import cores
+from caffelite.support import cores, processor
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ AVX512 = InstructionSet(
     lanes=16, registers=32, tile_rows=6, tile_vectors=4, memory_cycles=0.5, most_density=0.3, most_tile_density=0.65
 )
 AVX = InstructionSet(
-    lanes=8, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=1, most_density=0.5, most_tile_density=0.5
+    lanes=8, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=1, most_density=0.5, most_tile_density=0.62
 )
 SSE = InstructionSet(
     lanes=4, registers=16, tile_rows=6, tile_vectors=2, memory_cycles=2, most_density=0.5, most_tile_density=0.4
@@ -43,14 +44,25 @@ NEON = InstructionSet(
 
 @dataclass(frozen=True)
 class Target:
-    """Each kernel carries `cpu` and `features` into LLVM, so Numba's own choice of them does not count."""
+    """What machine code is made for. It says nothing of the model, so all machines that have it can share kernels."""
 
-    triple: str
-    cpu: str
-    features: str
+    name: str
     native: InstructionSet
-    instructions: InstructionSet  # that kernels are shaped for; LLVM emulates any other than the native one
-    level2: int  # floats that a core's second cache holds
+    cpu: str  # LLVM's name for the instructions
+    features: str = ""  # that `cpu` lacks
+    needs: str = ""  # of the processor, besides what the targets before it need
+    tuning: str = ""  # the model whose timing orders the instructions, if not `cpu`
+    emulated: InstructionSet | None = None
+    triple: str = llvm.get_process_triple()
+
+    @property
+    def instructions(self) -> InstructionSet:
+        """Those that kernels are shaped for. LLVM emulates any other than the native ones."""
+        return self.emulated or self.native
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-as-{self.emulated.lanes}" if self.emulated else self.name
 
     @property
     def is_x86(self) -> bool:
@@ -58,29 +70,66 @@ class Target:
 
     @property
     def has_bf16(self) -> bool:
-        if self.is_x86:
-            return self.native is AVX512 and "+avx512bf16" in self.features.split(",")
-        return self.cpu.startswith(("neoverse-v", "neoverse-n2", "neoverse-n3"))  # LLVM lists few of Arm's features
+        return self.name.endswith("bf16")
 
 
-def _level2_floats() -> int:
-    with suppress(OSError, ValueError):
-        kilobytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().rstrip("K"))
-        return max(256, min(kilobytes, 1024)) * 256
-    return 512 * 256
+# The Haswell, which alone here lacks PREFETCHW, passes over it.
+X86_TARGETS = (
+    Target("sse2", SSE, "x86-64"),
+    Target("sse4", SSE, "x86-64-v2", needs="cx16 popcnt sahf sse3 ssse3 sse4.1 sse4.2"),
+    Target("avx", AVX, "x86-64-v2", "+avx", needs="avx", tuning="sandybridge"),
+    Target("avx2", AVX, "x86-64-v3", "+prfchw", needs="avx2 bmi bmi2 f16c fma lzcnt movbe", tuning="znver3"),
+    Target("avx512", AVX512, "x86-64-v4", "+prfchw", needs="avx512f avx512bw avx512cd avx512dq avx512vl"),
+    Target("avx512-bf16", AVX512, "x86-64-v4", "+prfchw,+avx512bf16", needs="avx512bf16", tuning="znver4"),
+)
+ARM_TARGETS = (
+    Target("neon", NEON, "apple-m1" if sys.platform == "darwin" else "cortex-a72", "-aes,-sha2,-crc"),
+    Target("neon-bf16", NEON, "neoverse-n1", "+bf16", needs="bf16"),
+)
+IS_X86 = Target.triple.startswith("x86_64")
+TARGETS = {each.name: each for each in (X86_TARGETS if IS_X86 else ARM_TARGETS)}
 
 
-def _detect() -> Target:
-    triple, cpu = llvm.get_process_triple(), os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else llvm.get_host_cpu_features().flatten())
-    flags = features.split(",")
-    native = NEON if "x86_64" not in triple else AVX512 if "+avx512f" in flags else AVX if "+avx" in flags else SSE
-    by_lanes, lanes = {each.lanes: each for each in (AVX512, AVX, NEON, native)}, cores.whole_setting("CAFFELITE_LANES")
+def targets_of(features: Collection[str]) -> list[str]:
+    """The names of the targets that a processor with these features can run, from the oldest."""
+    return [each.name for each in takewhile(lambda each: {*each.needs.split()} <= {*features}, TARGETS.values())]
+
+
+def best_target(cpu: str, features: Collection[str]) -> str:
+    """bf16 counts only where a dot product of its pairs issues as often as a multiply-add.
+
+    That leaves out Apple's cores, and Xeons that have AVX512-FP16. Only AMD has SSE4a.
+    """
+    is_quick = "sse4a" in features or "avx512fp16" not in features if IS_X86 else cpu.startswith(("neoverse", "grace"))
+    best = targets_of(features)[-1]
+    return best if is_quick else best.removesuffix("-bf16")
+
+
+def _host_features() -> set[str]:
+    if IS_X86:
+        return {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
+    return {"bf16"} if processor.has_arm_bf16() else set()  # LLVM lists few of Arm's
+
+
+def _chosen_target() -> Target:
+    name = os.environ.get("CAFFELITE_TARGET", "").strip() or best_target(HOST_CPU, HOST_FEATURES)
+    require(name in TARGETS, f'CAFFELITE_TARGET is "{name}"; on this kind of processor it may be {", ".join(TARGETS)}')
+    target, lanes = TARGETS[name], cores.whole_setting("CAFFELITE_LANES")
+    by_lanes = {each.lanes: each for each in (AVX512, AVX, NEON, target.native)}
     require(lanes is None or lanes in by_lanes, f"CAFFELITE_LANES is {lanes}; it must be 4, 8 or 16")
-    return Target(triple, cpu, features, native, by_lanes[lanes] if lanes else native, _level2_floats())
+    return replace(target, emulated=by_lanes[lanes]) if lanes and lanes != target.native.lanes else target
 
 
-TARGET = _detect()
+def require_runnable() -> None:
+    """Kernels can be compiled for any target, but another's instructions would kill the process."""
+    usable = targets_of(HOST_FEATURES)
+    require(
+        TARGET.name in usable, f'CAFFELITE_TARGET is "{TARGET.name}"; this processor can run only {", ".join(usable)}'
+    )
+
+
+HOST_CPU, HOST_FEATURES = llvm.get_host_cpu_name(), _host_features()
+TARGET = _chosen_target()
 LANES, TILE_ROWS, TILE_VECTORS = (
     TARGET.instructions.lanes,
     TARGET.instructions.tile_rows,
@@ -88,9 +137,8 @@ LANES, TILE_ROWS, TILE_VECTORS = (
 )
 PANEL = TILE_VECTORS * LANES  # columns of a tile
 LINE = 16  # floats in a cache line
-LEVEL2 = TARGET.level2
-# These cores issue a dot product of bfloat16 pairs as often as a multiply-add. Later Xeons do so only half as often.
-PAIRS_ARE_QUICKER = TARGET.has_bf16 and TARGET.cpu.startswith(("znver", "neoverse", "cooperlake"))
+LEVEL2 = max(256 << 10, min(processor.level2_bytes() or 512 << 10, 1 << 20)) // 4  # floats in a core's second cache
+PAIRS_ARE_QUICKER = TARGET.has_bf16  # of bfloat16, than floats
 
 
 @deferred
@@ -121,11 +169,13 @@ def tasks_for(units: int, cycles: float, per_thread: int = 4) -> int:
 
 
 def describe() -> str:
-    return f"{TARGET.cpu} CPU, vectors of {LANES} floats, {cores.threads} thread{'s' * (cores.threads > 1)}"
+    threads = f"{cores.threads} thread{'s' * (cores.threads > 1)}"
+    return f"{HOST_CPU} CPU, {TARGET.name} kernels, vectors of {LANES} floats, {threads}"
 
 
 def describe_bf16() -> str:
     if PAIRS_ARE_QUICKER:
         return "bf16: products use this CPU's bf16 instructions"
-    reason = "its bf16 instructions are no quicker" if TARGET.has_bf16 else "caffelite uses no bf16 instructions on it"
+    is_slow = best_target(HOST_CPU, HOST_FEATURES) != targets_of(HOST_FEATURES)[-1]
+    reason = "its bf16 instructions are no quicker" if is_slow else "caffelite uses no bf16 instructions on it"
     return f"bf16: halves the weights of layers that are bound by memory; the rest runs in float32, since {reason}"

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import argparse
 
-from caffelite.backends.cpu.compiler.jit import cache_folder
+from caffelite.backends.cpu.compiler.jit import finish_compiling
+from caffelite.backends.cpu.compiler.store import cache_folder
 from caffelite.cli.net_flags import add_fork_flag, add_precision_flag
 from caffelite.errors import require
 from caffelite.formats.prototxt import read_solver
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.model or args.solver):
         for _ in track(warm_common_kernels(args.precision), "Compiling", total=4 * len(SIZES)):
             pass
+    finish_compiling()
     folder = cache_folder()
     require(folder.is_dir(), f"cannot write to {folder.parent}; set CAFFELITE_CACHE to a folder that is writable")
     print(printable(f"{len(list(folder.iterdir()))} kernels are ready in {folder}"))

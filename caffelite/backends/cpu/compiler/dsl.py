@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Annotated, Any, get_type_hints
 
 from llvmlite import ir
@@ -107,7 +108,7 @@ class Value:
     def spread(self, width: int) -> Value:
         if self.width == width:
             return self
-        vector = ir.VectorType(self.ir.type, width)(None)
+        vector = ir.VectorType(self.ir.type, width)(ir.Undefined)
         return shuffle(Value(builder.insert_element(vector, self.ir, I32(0))), Value(vector), [0] * width)
 
     def lane(self, index: int) -> Value:
@@ -127,7 +128,8 @@ class Pointer:
         self._alignment = min(4, getattr(element, "width", 32) // 8)
 
     def __add__(self, offset: Any) -> Pointer:
-        return type(self)(builder.gep(self.ir, [_value(offset).ir]), self.element)
+        is_zero = isinstance(offset, int) and offset == 0
+        return type(self)(self.ir if is_zero else builder.gep(self.ir, [_value(offset).ir]), self.element)
 
     def __getitem__(self, offset: Any) -> Value:
         return (self + offset).load(1)
@@ -251,8 +253,13 @@ def store_first(target: Pointer, vector: Value, room: Value) -> None:
                 target[lane] = lanes[lane]
 
 
+@cache
+def _lane_numbers(lanes: tuple[int, ...]) -> Any:
+    return ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+
+
 def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
-    return Value(builder.shuffle_vector(a.ir, b.ir, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))))
+    return Value(builder.shuffle_vector(a.ir, b.ir, _lane_numbers(tuple(lanes))))
 
 
 def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -360,13 +367,18 @@ def call(function: Value, *operands: Any) -> None:
     builder.call(builder.inttoptr(function.ir, KERNEL_TYPE.as_pointer()), words)
 
 
+@cache
+def _field_types(record: type) -> list[Any]:
+    return list(get_type_hints(record, include_extras=True).values())
+
+
 def read_record(record: type, words: Pointer) -> Any:
     """Load a NamedTuple whose fields, nested ones included, are consecutive 64-bit words."""
     position = iter(range(1 << 16))
 
     def read(kind: Any) -> Any:
         if not hasattr(kind, "__metadata__"):
-            return kind(*map(read, get_type_hints(kind, include_extras=True).values()))
+            return kind(*map(read, _field_types(kind)))
         word, element = words[next(position)], kind.__metadata__[0]
         return word if element is None else word.pointer(element)
 

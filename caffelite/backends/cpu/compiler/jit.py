@@ -1,45 +1,81 @@
-"""Compiles kernels with Numba, and keeps their machine code on disk so that later processes need not import it."""
+"""Compiles each variant of a kernel once, on all cores, and keeps it on disk for later processes.
+
+Planning asks for addresses and goes on, while helper threads translate the IR. Only the first run waits, and it helps.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import atexit
+import gc
 import os
 import threading
-from collections.abc import Callable, Hashable
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-import llvmlite
-import llvmlite.binding as llvm
-from platformdirs import user_cache_path
+from llvmlite import ir
 
-from caffelite.backends.cpu.compiler import dsl
-from caffelite.backends.cpu.target import TARGET
-from caffelite.errors import CaffeError
-from caffelite.formats.atomic import atomic_path
+from caffelite.backends.cpu.compiler import codegen, dsl, store
+from caffelite.support import cores
 from caffelite.support.log import log
 
-DIGEST_SIZE = hashlib.sha256().digest_size
+Item = TypeVar("Item")
 
-_lock = threading.RLock()
-_names: dict[int, str] = {}  # of the kernels, by address
-compiled_count = 0  # kernels that this process did not find on disk
+SPARE_DELAY = 2.0  # seconds in which nothing was compiled, after which variants for other sizes are
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = threading.RLock()  # for everything here but `_waiting`, which is all that helpers touch
+_unfinished: dict[Address, codegen.Translation] = {}
+_waiting: deque[codegen.Translation] = deque()  # for a thread to run them
+_helpers: list[threading.Thread] = []
+_last_compile: float | None = None
 
 
-@cache
-def cache_folder() -> Path:
-    """One folder for each version of the kernels' sources and each processor."""
-    digest = hashlib.sha256(repr((llvmlite.__version__, replace(TARGET, level2=0))).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    root = os.environ.get("CAFFELITE_CACHE") or user_cache_path("caffelite")
-    return Path(root, f"{TARGET.cpu}-{digest.hexdigest()[:16]}")
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """IR is many small objects that die together. Searching them for garbage before that takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class Address:
+    """Where one variant's machine code lies. `int` of it waits until it does."""
+
+    def __init__(self, kernel: Kernel, variant: tuple[Hashable, ...]) -> None:
+        self.name = kernel.emit.__name__
+        self.file_name = f"{self.name}-{store.digest((kernel.emit.__module__, variant), 24)}"
+        self._kernel, self._variant = kernel, variant
+        self._code: bytes | None = None
+        self._value = 0
+
+    def start(self, helpers: int) -> None:
+        if self._code is None:
+            with _lock:
+                if self._code is None and self not in _unfinished:
+                    self._code = store.read(self.file_name)
+                    if self._code is None:
+                        _unfinished[self] = codegen.Translation(self.name, self._kernel.text(self._variant))
+                        _enqueue(_unfinished[self], helpers)
+
+    def finish(self) -> None:
+        _unfinished[self].run()
+        self._code = _unfinished.pop(self).result()
+        store.write(self.file_name, self._code)
+
+    def __int__(self) -> int:
+        if not self._value:
+            with _lock:
+                self.start(helpers=0)  # again, if Ctrl-C came at a bad time
+                _finish_all()
+                assert self._code
+                self._value = self._value or codegen.load(self._code)
+        return self._value
 
 
 class Kernel:
@@ -50,96 +86,123 @@ class Kernel:
 
     def __init__(self, emit: Callable[..., None], record: type | None) -> None:
         self.emit, self.record = emit, record
-        self.addresses: dict[tuple[Hashable, ...], int] = {}
-        self.prepared: set[tuple[Hashable, ...]] = set()
+        self._addresses: dict[tuple[Hashable, ...], Address] = {}
 
-    def address(self, *variant: Hashable) -> int:
-        found = self.addresses.get(variant)
-        if found is None:
-            with _lock:
-                found = self.addresses[variant] = self.addresses.get(variant) or _link(self._machine_code(variant))
-                _names[found] = self.emit.__name__
+    def address(self, *variant: Hashable) -> Address:
+        found = self._addresses.get(variant) or self._addresses.setdefault(variant, Address(self, variant))
+        found.start(helpers=cores.threads if cores.threads > 1 else 0)
         return found
 
     def prepare(self, *variant: Hashable) -> None:
-        """Compile a variant that another input size may need, so that a running program never has to wait for it."""
-        if variant not in self.prepared and not os.path.exists(self._path(variant)):
-            self.address(*variant)
-        self.prepared.add(variant)
+        """Compile, at leisure, a variant that another input size may need."""
+        if variant not in self._addresses:
+            address = self._addresses.setdefault(variant, Address(self, variant))
+            if not os.path.exists(store.cache_folder() / address.file_name):
+                _spares.add(address)
 
-    def _path(self, variant: tuple[Hashable, ...]) -> Path:
-        identity = hashlib.sha256(repr((self.emit.__module__, variant)).encode()).hexdigest()[:24]
-        return cache_folder() / f"{self.emit.__name__}-{identity}"
-
-    def _machine_code(self, variant: tuple[Hashable, ...]) -> bytes:
-        path = self._path(variant)
-        with suppress(OSError):
-            stored = path.read_bytes()
-            if hashlib.sha256(stored[DIGEST_SIZE:]).digest() == stored[:DIGEST_SIZE]:
-                return stored[DIGEST_SIZE:]
-        code = self._compile(variant)
-        with suppress(OSError, CaffeError):  # without a writable cache, each process compiles for itself
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_path(path) as temporary:
-                temporary.write_bytes(hashlib.sha256(code).digest() + code)
-        return code
-
-    def _compile(self, variant: tuple[Hashable, ...]) -> bytes:
-        """The entry point's name, a zero byte, and an object file."""
-        global compiled_count
-        if not compiled_count:
-            log.info("Compiling kernels for this CPU. They are kept in %s for later runs.", cache_folder().parent)
-        compiled_count += 1
-
-        from numba import cfunc, types
-        from numba.extending import intrinsic
-
-        signature = types.void(types.int64, types.int64, types.int64)
-
-        def generate(context: Any, builder: Any, _: Any, operands: list[Any]) -> Any:
-            dsl.builder = builder
-            _compile_for_target(builder.function)
-            address, task, scratch = map(dsl.Value, operands)
-            words = address.pointer(dsl.I64)
-            self.emit(dsl.read_record(self.record, words) if self.record else words, task, scratch.pointer(), *variant)
-            return context.get_dummy_value()
-
-        @intrinsic
-        def body(typer: Any, arguments: Any, task: Any, scratch: Any) -> Any:
-            return signature, generate
-
-        def entry(arguments: int, task: int, scratch: int) -> None:
-            body(arguments, task, scratch)  # type: ignore[call-arg]
-
-        entry.__qualname__ = self.emit.__name__
-        function: Any = cfunc(signature, error_model="numpy")(entry)
-        _, _, (object_file, _) = function._library.serialize_using_object_code()
-        return function.native_name.encode() + b"\0" + object_file
+    @_no_collection()
+    def text(self, variant: tuple[Hashable, ...]) -> str:
+        function = codegen.new_function(dsl.KERNEL_TYPE)
+        dsl.builder = ir.IRBuilder(function.append_basic_block())
+        address, task, scratch = map(dsl.Value, function.args)
+        words = address.pointer(dsl.I64)
+        self.emit(dsl.read_record(self.record, words) if self.record else words, task, scratch.pointer(), *variant)
+        dsl.builder.ret_void()
+        dsl.builder = None
+        return str(function.module)
 
 
 def kernel(record: type | None = None) -> Callable[[Callable[..., None]], Kernel]:
     return lambda emit: Kernel(emit, record)
 
 
-def kernel_name(address: int) -> str:
-    return _names[address]
+def _enqueue(translation: codegen.Translation, helpers: int) -> None:
+    global _last_compile
+    if _last_compile is None:
+        log.info("Compiling kernels for this CPU. They are kept in %s for later runs.", store.cache_folder().parent)
+    _last_compile = time.monotonic()
+    _waiting.append(translation)
+    _helpers[:] = [helper for helper in _helpers if helper.is_alive()]
+    if len(_helpers) < helpers:
+        with suppress(RuntimeError):  # where no thread can start, whoever needs the code translates it
+            (helper := threading.Thread(target=_translate_waiting, name="caffelite-compile", daemon=True)).start()
+            _helpers.append(helper)
 
 
-def _compile_for_target(function: Any) -> None:
-    """These attributes override Numba's choice of processor, as long as the function stays out of Numba's wrapper."""
-    function.attributes.add("noinline")
-    # llvmlite's `add` takes only the attributes that have no value.
-    set.update(function.attributes, [f'"target-cpu"="{TARGET.cpu}"', f'"target-features"="{TARGET.features}"'])
+def _taken(items: deque[Item]) -> Iterator[Item]:
+    """Several threads may be taking them."""
+    with suppress(IndexError):
+        while True:
+            yield items.popleft()
 
 
-def _link(code: bytes) -> int:
-    name, _, object_file = code.partition(b"\0")
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(TARGET.triple).create_target_machine()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
-    engine.finalize_object()
-    address: int = engine.get_function_address(name.decode())
-    engine.detach()  # never freed: worker threads may be inside a kernel while the interpreter shuts down
-    return address
+def _translate_waiting() -> None:
+    for translation in _taken(_waiting):
+        translation.run()
+
+
+def _finish_all() -> None:
+    """Afterwards no other thread is inside LLVM, for as long as the caller holds the lock."""
+    _translate_waiting()
+    for address in [*_unfinished]:
+        address.finish()
+
+
+class _Spares:
+    """Variants that nobody has asked for yet. A process that lives long enough compiles them, one at a time."""
+
+    def __init__(self) -> None:
+        self.addresses: deque[Address] = deque()
+        self.thread: threading.Thread | None = None
+        self.is_closed = False
+
+    def add(self, address: Address) -> None:
+        with _lock, suppress(RuntimeError):
+            self.addresses.append(address)
+            if not (self.thread and self.thread.is_alive()):
+                self.thread = threading.Thread(target=self._serve, name="caffelite-prepare", daemon=True)
+                self.thread.start()
+
+    def _serve(self) -> None:
+        time.sleep(SPARE_DELAY)
+        own_last = None
+        while True:
+            with _lock:
+                if self.is_closed or not self.addresses:
+                    self.thread = None
+                    return
+                is_quiet = _last_compile in (None, own_last) or time.monotonic() - (_last_compile or 0) > SPARE_DELAY
+                if is_quiet:
+                    self.addresses.popleft().start(helpers=0)
+                    _finish_all()
+                    own_last = _last_compile
+            time.sleep(0.05 if is_quiet else SPARE_DELAY)
+
+
+_spares = _Spares()
+
+
+def finish_compiling() -> None:
+    """Return once all that was asked for or prepared is on disk."""
+    with _lock:
+        for address in _taken(_spares.addresses):
+            address.start(cores.threads)
+        _finish_all()
+
+
+@atexit.register
+def _before_exit() -> None:
+    """LLVM's own clean-up would crash a thread that is still inside it."""
+    with _lock:
+        _spares.is_closed = True
+        _finish_all()
+
+
+def _before_fork() -> None:
+    """A child must not inherit a compile that is half done."""
+    _lock.acquire()
+    _finish_all()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)

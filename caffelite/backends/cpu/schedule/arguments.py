@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from caffelite.backends.cpu.compiler.jit import Address
 from caffelite.backends.cpu.schedule.calls import Call, Table, value_bytes
 from caffelite.ir.sizes import Binding, Tape, is_open, key
 from caffelite.ir.tensor import Buffer, Tensor
@@ -19,6 +20,7 @@ class Arguments:
         self.values: list[int] = []  # of the words, without the addresses
         self.buffers: list[tuple[int, Buffer]] = []  # the words that point into each
         self.tables: dict[Any, tuple[Tensor, Call]] = {}  # with the call that fills each
+        self._kernels: list[tuple[int, Address]] = []  # the words that point to each
         self._inner: list[int] = []  # the words that point to other words
 
     def add(self, fields: Sequence[Any]) -> int:
@@ -38,6 +40,9 @@ class Arguments:
             if isinstance(field, Tensor):
                 self.buffers.append((len(values), field.buffer))
                 values.append(value_bytes(field) * field.offset)
+            elif isinstance(field, Address):
+                self._kernels.append((len(values), field))
+                values.append(0)
             elif isinstance(field, tuple):
                 lists += self._flatten(field)
             elif isinstance(field, (list, slice)):
@@ -68,6 +73,9 @@ class Arguments:
         del self.values, self._inner
 
     def link(self, address_of: Callable[[Buffer], int]) -> None:
+        for position, kernel in self._kernels:
+            self._fixed[position] = int(kernel)
+        self._kernels.clear()
         self.words[:] = self._fixed
         self.words[[position for position, _ in self.buffers]] += np.array(
             [address_of(buffer) for _, buffer in self.buffers], np.int64

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from caffelite.backends.cpu.compiler.jit import Address
 from caffelite.blob import Shape
 from caffelite.ir.operations import Host, Operation, Statement
 from caffelite.ir.tensor import Buffer, Tensor, dense_strides
@@ -28,7 +29,7 @@ def value_bytes(tensor: Tensor) -> int:
 class Call(NamedTuple):
     """A kernel's address and its arguments: sizes, tensors, tables, nested tuples, and lists (by address)."""
 
-    function: int
+    function: Address
     arguments: tuple[Any, ...]
     tasks: int
     scratch: int = 0  # floats for each thread
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 class Table:
     """An argument of `size` 64-bit words. The kernel `function(table, *arguments)` fills it for each input size."""
 
-    function: int
+    function: Address
     arguments: tuple[Any, ...]
     size: int
 

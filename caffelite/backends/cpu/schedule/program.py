@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from caffelite.backends.cpu import target
-from caffelite.backends.cpu.compiler.jit import kernel_name
 from caffelite.backends.cpu.schedule.arguments import Arguments
 from caffelite.backends.cpu.schedule.calls import Call, Group
 from caffelite.backends.cpu.schedule.fused_pointwise import FusedPointwise
 from caffelite.backends.cpu.schedule.fusion import fuse
 from caffelite.backends.cpu.schedule.placement import place
-from caffelite.backends.cpu.schedule.threads import Job, Step, control_block, run_job
+from caffelite.backends.cpu.schedule.threads import Job, Step, control_block, request_entry_points, run_job
 from caffelite.blob import SLACK, Array, aligned_zeros
 from caffelite.ir.formulas import POSITIONS
 from caffelite.ir.operations import Check, Host, Operation
@@ -57,6 +56,7 @@ class Program:
     def __init__(
         self, ops: Sequence[Operation], keep: Collection[Buffer], tape: Tape, memory: Memory, places: Sequence[str]
     ) -> None:
+        request_entry_points()
         self.refreshers: list[Callable[[], None]] = []
         self._memory, self._places, self._threads = memory, places, cores.threads
         self._checks = [op for op in ops if isinstance(op, Check)]
@@ -186,7 +186,7 @@ class Program:
 
     def describe(self) -> list[tuple[list[int], str]]:
         return [
-            (group.owners, ", ".join(f"{kernel_name(s.function)} x{s.tasks}" for s in steps) or "Python")
+            (group.owners, ", ".join(f"{s.function.name} x{s.tasks}" for s in steps) or "Python")
             for group, steps in zip(self.groups, self._steps)
         ]
 

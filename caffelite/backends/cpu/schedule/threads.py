@@ -34,7 +34,7 @@ from caffelite.backends.cpu.compiler.dsl import (
     while_,
 )
 from caffelite.backends.cpu.compiler.jit import kernel
-from caffelite.backends.cpu.target import TARGET
+from caffelite.backends.cpu.target import TARGET, require_runnable
 from caffelite.blob import Array, aligned_zeros
 from caffelite.support import cores
 
@@ -74,6 +74,8 @@ def _spin_while(condition: Any, give_way: Value, patience: int | None = None) ->
         spins.value += 1
         if TARGET.is_x86:
             dsl.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+        else:  # YIELD does nothing on most Arm cores, while ISB waits about as long as x86's PAUSE
+            dsl.intrinsic("llvm.aarch64.isb", ir.VoidType(), I32(15))
         with when((spins.value % PAUSES_PER_YIELD).equals(0)):
             dsl.call(give_way, 0)
 
@@ -166,9 +168,16 @@ def follow(control: Pointer, me: Value, give_way: Pointer) -> None:
 
 @cache
 def _entry_points() -> tuple[Any, Any, int | None]:
+    require_runnable()
     native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
     give_way = ctypes.WinDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield  # type: ignore[attr-defined]
-    return native(lead.address()), native(follow.address()), ctypes.cast(give_way, ctypes.c_void_p).value
+    return native(int(lead.address())), native(int(follow.address())), ctypes.cast(give_way, ctypes.c_void_p).value
+
+
+def request_entry_points() -> None:
+    """Let them be compiled while a program is planned."""
+    lead.address()
+    follow.address()
 
 
 def control_block(threads: int) -> tuple[Array, int]:
