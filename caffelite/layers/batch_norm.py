@@ -168,6 +168,11 @@ class BatchNorm(Standardising):
         if self.averages:
             self.eps, self.uses_stored = max(self.eps, 1e-5), self.uses_stored or self.phase == TEST
 
+    def forget_statistics(self) -> None:
+        """From now on, only the batches to come count."""
+        for blob in self.blobs[: 2 if self.averages else 3]:
+            blob.values.overwrite(blob.shape)[...] = 0
+
     def setup(self, bottoms: list[Shape]) -> None:
         super().setup(bottoms)
         for size, start in ((self.channels, 0), (self.channels, 0), (1, self.averages)):

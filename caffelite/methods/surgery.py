@@ -108,6 +108,11 @@ def freeze(layer: LayerParameter, blob_count: int) -> None:
         layer.param.add()
     for spec in layer.param:
         spec.lr_mult = spec.decay_mult = 0
+    fix_statistics(layer)
+
+
+def fix_statistics(layer: LayerParameter) -> None:
+    """Have a batch normalisation use its stored statistics in training too."""
     if layer.type == "BatchNorm":
         layer.batch_norm_param.use_global_stats = True
     elif layer.type == "BN" and not BN.is_segnets(layer):

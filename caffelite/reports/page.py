@@ -39,6 +39,16 @@ th, td {{ padding: .35rem 1.75rem .35rem 0; text-align: left; border-bottom: 1px
   overflow-wrap: break-word; }}
 th {{ border-bottom-color: {figure_style.MUTED}; }}
 .number {{ text-align: right; }}
+svg {{ width: 30rem; max-width: 100%; font-size: 12px; fill: {figure_style.MUTED}; }}
+.matrix th, .matrix td {{ padding: .3rem .5rem; border: 1px solid #fff; font-weight: normal; text-align: right;
+  white-space: nowrap; }}
+.matrix td {{ min-width: 1.75rem; text-align: center; }}
+.matrix thead th {{ text-align: center; vertical-align: bottom; }}
+.matrix thead span {{ writing-mode: vertical-rl; rotate: 180deg; }}
+.gallery {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)); gap: 1.25rem 1rem;
+  font-size: .8rem; line-height: 1.35; }}
+.gallery img {{ width: 100%; margin-bottom: .3rem; }}
+.gallery small {{ color: {figure_style.MUTED}; }}
 """
 
 Row = Sequence[object]
@@ -51,8 +61,11 @@ class Report:
     Files that the report does not write are never touched. A `name` is a file's stem, and must not be users' text.
     """
 
-    def __init__(self, folder: PathLike, title: str, *, subject: str = "", force: bool = False) -> None:
-        import_extra("matplotlib", "plot", "Writing a report")  # now, and not after hours of training
+    def __init__(
+        self, folder: PathLike, title: str, *, subject: str = "", force: bool = False, has_figures: bool = True
+    ) -> None:
+        if has_figures:
+            import_extra("matplotlib", "plot", "Writing a report")  # now, and not after hours of training
         self.folder, self.page, self.title = Path(folder), Path(folder, PAGE), title
         self._parts: list[str] = []
         marker, identity = self.folder / MARKER, _encoded(f"{title}\n{subject}\n")
@@ -102,6 +115,10 @@ class Report:
         """Write a finished picture as `name.png`, and embed it."""
         self._write(f"{name}.png", png)
         self._embed(png, caption)
+
+    def markup(self, html: str, caption: str = "") -> None:
+        """Show a part that `reports/inline.py` has made. Unlike all else here, `html` is not escaped."""
+        self._parts.append(f"<figure>{html}<figcaption>{escape(caption)}</figcaption></figure>")
 
     def save(self) -> Path:
         """Write the page, and return its path."""

@@ -68,7 +68,9 @@ def test_the_printed_command_predicts_the_new_classes(model, capsys):
     flags = "--weights old.caffemodel --data data --mean 100 --scale 0.01 --batch_size 12"
     assert main(["finetune", "--model", model, *flags.split()]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[-3].endswith("accuracy 100.0%")
+    assert lines[0] == 'Replacing "out", which has 7 outputs, by "out_finetuned", with 3 classes.'
+    assert lines[-4].endswith("accuracy 100.0%")
+    assert "--mean" not in lines[-1]
     assert unchanged("finetuned/weights.caffemodel") == ["c1", "bn", "scale", "c2"]
     assert main([*shlex.split(lines[-1])[1:-1], "--top", "1", "data/green things/3.PNG"]) == 0
     assert capsys.readouterr().out.rstrip().endswith("  green things")
@@ -81,6 +83,7 @@ def test_the_printed_command_predicts_the_new_classes(model, capsys):
         ({"keep": 1}, ["c1", "bn", "scale"]),
         ({"freeze": False}, []),
         ({"mirror": True}, ["c1", "bn", "scale", "c2"]),
+        ({"crop": True}, ["c1", "bn", "scale", "c2"]),
     ],
 )
 def test_exactly_the_frozen_layers_stay_bit_identical(options, fixed):
@@ -98,7 +101,8 @@ def test_layers_past_keep_start_afresh_and_the_others_from_their_weights():
     assert new["c2"][0].data.std() > 0.1
 
 
-def test_the_frozen_prefix_sees_each_image_once(monkeypatch):
+@pytest.mark.parametrize("mirror", [False, True])
+def test_the_frozen_prefix_sees_each_view_once(monkeypatch, mirror):
     seen, run = [], Engine.forward
 
     def counting(engine, *layers):
@@ -106,14 +110,15 @@ def test_the_frozen_prefix_sees_each_image_once(monkeypatch):
         run(engine, *layers)
 
     monkeypatch.setattr(Engine, "forward", counting)
-    caffelite.finetune("squeezed.prototxt", "old.caffemodel", "data", epochs=3, **QUICK)
-    assert sum(seen) == 30
+    caffelite.finetune("squeezed.prototxt", "old.caffemodel", "data", epochs=3, mirror=mirror, **QUICK)
+    assert sum(seen) == 30 + 24 * mirror
 
 
-def test_features_on_disk_give_the_same_weights(monkeypatch):
-    first = caffelite.finetune("dense.prototxt", "old.caffemodel", "data", "a", epochs=2, **QUICK)
-    monkeypatch.setattr(feeding, "MEMORY_BYTES", 0)
-    second = caffelite.finetune("dense.prototxt", "old.caffemodel", "data", "b", epochs=2, **QUICK)
+@pytest.mark.parametrize("model", ["dense.prototxt", "squeezed.prototxt"])  # features too large to store, and small
+def test_little_memory_gives_the_same_weights(monkeypatch, model):
+    first = caffelite.finetune(model, "old.caffemodel", "data", "a", epochs=2, mirror=True, **QUICK)
+    monkeypatch.setattr(feeding, "MEMORY_BYTES", 1)
+    second = caffelite.finetune(model, "old.caffemodel", "data", "b", epochs=2, mirror=True, **QUICK)
     assert stored(first.weights) == stored(second.weights)
 
 
@@ -157,9 +162,12 @@ def test_the_split_takes_a_share_of_each_class():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"keep": 3}, "from 1 to 2"),
+        ({"keep": 4}, "from 1 to 2"),
         ({"keep": 1, "freeze": 2}, "from 0 to 1"),
         ({"validation": 1}, "below 1"),
+        ({"validation": "data"}, "both a training and a validation image"),
+        ({"validation": "absent"}, "absent is not a folder"),
+        ({"weight_decay": -1}, "at least 0"),
         ({"data": "data/red"}, "0 subfolders"),
         ({"output": "taken"}, "--force"),
         ({"model": "renamed.prototxt"}, '"other" has no weights'),

@@ -9,6 +9,7 @@ import argparse
 import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,7 @@ def folded(body):
     body = copy.deepcopy(body).eval()
     for module in list(body.modules()):
         children = list(module.named_children())
-        for (conv_name, conv), (name, norm) in zip(children, children[1:]):
+        for (conv_name, conv), (name, norm) in pairwise(children):
             if isinstance(norm, nn.BatchNorm2d):
                 setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(module, name, nn.Identity())
@@ -73,7 +74,7 @@ class Images:
 
     def _read(self, path):
         image = Image.open(path).convert("RGB")
-        return image.resize([round(side * self.resize / min(image.size)) for side in image.size], Image.BILINEAR)
+        return image.resize([round(side * self.resize / min(image.size)) for side in image.size], Image.BICUBIC)
 
     def centre(self, image):
         left, top = ((side - self.size) // 2 for side in image.size)

@@ -2,56 +2,43 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from caffelite.blob import Array
-from caffelite.data.workers import Workers
+from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.formats.atomic import atomic_path, refuse_existing
-from caffelite.formats.prototxt import NetFile, write_prototxt
+from caffelite.formats.atomic import refuse_existing
+from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
+from caffelite.graph.fork_weights import with_stored_meanings
 from caffelite.graph.phases import net_state
 from caffelite.ir.operations import Precision
-from caffelite.methods.feeding import (
-    FedSolver,
-    Samples,
-    collect,
-    feed,
-    forward_each,
-    in_batches,
-    rows_of,
-    score,
-    shuffled_rows,
-)
+from caffelite.methods.feeding import FedSolver, Samples, forward_each, shuffled_rows
 from caffelite.methods.image_folder import ImageFolder
-from caffelite.methods.surgery import Layers, assemble, copy_layers, read_from_outside, unused_name
-from caffelite.methods.transfer.adaptation import Adaptation, fixed_prefix
+from caffelite.methods.record import Record, recall, save_model
+from caffelite.methods.surgery import Layers, assemble, copy_layers, read_from_outside
+from caffelite.methods.transfer.adaptation import Adaptation, Keep, fixed_prefix
+from caffelite.methods.transfer.inputs import Batcher, FrozenLayers, Views, balanced_rows, batcher, pass_size
+from caffelite.methods.transfer.learning import Epoch, Training, feature_sum, set_rates, solver_settings
+from caffelite.methods.transfer.report import write_report
+from caffelite.methods.transfer.training_files import TrainingFiles, write_lines
 from caffelite.net import Net, net_file
-from caffelite.preprocessing import Preprocessing
-from caffelite.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetParameter, SolverParameter
-from caffelite.solvers.diagnosis import require_finite_weights
-from caffelite.support.progress import progress_bar, track
+from caffelite.preprocessing import Interpolation, Preprocessing
+from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, SolverParameter
+from caffelite.reports.page import Report
+from caffelite.solvers.diagnosis import DivergenceError
+from caffelite.support.log import log
+from caffelite.support.progress import track
+from caffelite.support.seeds import set_random_seed
 
-DEPLOY, WEIGHTS, LABELS = "deploy.prototxt", "weights.caffemodel", "labels.txt"
-TRAIN_VAL, SOLVER, LISTS = "train_val.prototxt", "solver.prototxt", {TRAIN: "train.txt", TEST: "val.txt"}
-FEATURE_BATCH = 16
-# Adam moves a score by up to the rate times the sum of the features' sizes. The default rate suits this sum.
-USUAL_FEATURE_SUM = 2000
-
-
-class Epoch(NamedTuple):
-    number: int
-    train_loss: float
-    validation_loss: float  # NaN with no validation set, like the accuracy
-    validation_accuracy: float
+DEPLOY, WEIGHTS, LABELS, REPORT = "deploy.prototxt", "weights.caffemodel", "labels.txt", "report"
+SMALLEST_NORMALISING_BATCH = 8  # the statistics of fewer images are too noisy to train on
 
 
 @dataclass(frozen=True)
@@ -59,8 +46,11 @@ class Finetuned:
     model: Path
     weights: Path
     labels: Path
-    preprocessing: Preprocessing  # what `predict` must be given too
+    preprocessing: Preprocessing  # which the model remembers
     history: list[Epoch]
+    best: Epoch  # the one whose weights were written
+    replaced: str | None  # the old classifier's name
+    report: Path
 
 
 def finetune(
@@ -69,18 +59,22 @@ def finetune(
     data: PathLike,
     output: PathLike = "finetuned",
     *,
-    keep: int | None = None,
+    keep: Keep = None,
     freeze: int | bool = True,
     epochs: int = 20,
     batch_size: int = 32,
     lr: float = 0.001,
-    validation: float = 0.2,
+    weight_decay: float = 0.05,
+    validation: float | PathLike = 0.2,
     mirror: bool = False,
+    crop: bool = False,
+    balance: bool = False,
     seed: int = 1,
     mean: float | Sequence[float] | PathLike | None = None,
-    scale: float | None = None,
-    rgb: bool = False,
+    scale: float | Sequence[float] | None = None,
+    rgb: bool | None = None,
     resize: int | tuple[int, int] | None = None,
+    interpolation: Interpolation | None = None,
     inputs: Mapping[str, Sequence[int]] | None = None,
     level: int | None = None,
     stages: Sequence[str] | None = None,
@@ -88,176 +82,154 @@ def finetune(
     precision: Precision = "float32",
     force: bool = False,
     after_epoch: Callable[[Epoch], object] = lambda epoch: None,
+    tell: Callable[[str], object] = lambda text: log.info("%s", text),
 ) -> Finetuned:
     """Give the net a new classifier, train it on `data`, which has one subfolder for each class, and write `output`.
 
-    The first `keep` weighted layers start from `weights`: by default all but the classifier. `freeze` is how many of
-    those stay fixed, with True for all. `mean` and `scale` default to those of the net's data layer, if it has one.
+    The first `keep` weighted layers start from `weights`: by default all but the classifier, and with "all" that too.
+    `freeze` is how many of those stay fixed, with True for all. `validation` is a share of `data`, or another folder.
+    The settings of the images default to those that the model remembers, or else to its data layer's.
+    The best epoch is written, also before a KeyboardInterrupt or a divergence is passed on.
     """
     require(min(epochs, batch_size) >= 1, "epochs and batch_size must be at least 1")
     require(0 < lr < math.inf, f"lr is {lr}; it must be a number above 0")
-    require(0 <= validation < 1, f"validation is {validation}; it is a share, at least 0 and below 1")
+    require(0 <= weight_decay < 1 / lr, f"weight_decay is {weight_decay}; it must be at least 0 and below 1 / lr")
     require(0 <= seed < 2**63, f"seed is {seed}; it must be from 0 to 2^63 - 1")
     output = Path(output)
     require(output.is_dir() or not output.exists(), f"{output} is a file; the output must be a folder")
-    for name in (DEPLOY, WEIGHTS, LABELS, TRAIN_VAL, SOLVER, *LISTS.values()):
+    for name in (DEPLOY, WEIGHTS, LABELS):
         refuse_existing(output / name, force)
-    folder, file = ImageFolder.read(data), net_file(model, fork)
-    net = Adaptation(file, net_state(file.message, TRAIN, level, stages), weights, inputs or {}, len(folder.classes))
-    keep = len(net.groups) if keep is None else keep
-    frozen = keep if freeze is True else int(freeze)
-    require(
-        1 <= keep <= len(net.groups),
-        f"keep is {keep}; it must be from 1 to {len(net.groups)}, the weighted layers before the classifier",
+    train, held = ImageFolder.read(data).divided(validation, seed)
+    file = with_stored_meanings(net_file(model, fork), weights)
+    state = net_state(file.message, TRAIN, level, stages)
+    net = Adaptation(file, state, weights, inputs or {}, len(train.classes), keep)
+    batch_size = min(batch_size, len(train.paths))
+    nets = _Nets(net, weights, keep, freeze, batch_size, precision)
+    record = recall(file, weights) or _assumed_record(net, warns=mean is None and scale is None)
+    images = record.preprocessing.overridden(
+        mean=mean, scale=scale, rgb=rgb, resize=resize, interpolation=interpolation
     )
-    require(0 <= frozen <= keep, f"freeze is {frozen}; it must be from 0 to {keep}, the number of kept layers")
+    plain = Views(images, net.shape)
+    plain.read(train.paths[0])  # a net that takes no images fails here, with the clearest error
+    varied = replace(plain, crop=crop, mirror=mirror)
+    caffes = TrainingFiles(output, varied, {TRAIN: train, TEST: held}, force)
+    report = Report(output / REPORT, "Fine-tuning", force=force, has_figures=False)
+    notes = [net.describe(), nets.describe(), _describe_images(train, held)]
+    tell("\n".join(notes))
+
+    stop: BaseException | None = None
+    with ExitStack() as files:
+
+        def taken_in(phase: int, part: ImageFolder, views: Views) -> Batcher:
+            name, count = "training" if phase == TRAIN else "validation", len(part.paths)
+            pixels = track(caffes.read(phase, views, files), f"Reading the {name} images", count)
+            return batcher(pixels, count, views, nets.frozen, seed, files)
+
+        samples_of = taken_in(TRAIN, train, varied)
+        held_samples_of = taken_in(TEST, held, plain) if held.paths else samples_of
+        order = _order(train.labels, balance, batch_size, seed)
+        batches = (samples_of(rows) | {net.label: train.labels[rows]} for rows in order)
+        settings = solver_settings(lr, weight_decay, math.ceil(len(train.paths) / batch_size), epochs, seed)
+        solver = nets.solver(settings, batches)
+        training = Training(solver, nets.validator(solver.net, held_samples_of, len(held.paths)), held.labels, balance)
+        try:
+            training.run(after_epoch)
+        except (KeyboardInterrupt, DivergenceError) as error:
+            if not training.best:
+                raise
+            stop = error
+            notes.append(f"Training stopped after {len(training.history)} of {epochs} epochs.")
+        assert training.best
+        training.return_to_best()
+        nets.whole.share_with(solver.net)
+        save_model(nets.whole, output / DEPLOY, output / WEIGHTS, Record(images, train.classes, record.credit))
+        write_lines(output / LABELS, train.classes)
+        caffes.write(net, nets.layers, settings, batch_size)
+    best = training.best.epoch
+    write_report(report, notes, training.history, training.best, (train, held), plain)
+    accuracy = f", with an accuracy of {best.validation_accuracy:.1%}," if held.paths else ""
+    tell(f"Wrote the net of epoch {best.number}{accuracy} to {output}. Its report is {report.page}")
+    if stop:
+        raise stop
+    paths = output / DEPLOY, output / WEIGHTS, output / LABELS
+    return Finetuned(*paths, images, training.history, best, net.replaced, report.page)
+
+
+def _assumed_record(net: Adaptation, warns: bool) -> Record:
+    """For a model that remembers nothing."""
     transform = net.source.transform_param
-    own_mean = transform.mean_file or list(transform.mean_value) or 0.0
-    preprocessing = Preprocessing(
-        own_mean if mean is None else mean, transform.scale if scale is None else scale, rgb, resize
-    )
-
-    deploy = assemble(net.name, {net.image: (1, *net.shape)}, net.for_deploying())
-    whole = Net(deploy, TEST, weights=weights, observable=False, precision=precision)
-    whole.engine.unloaded.refuse_use(0, max(map(whole.engine.layer_index, net.names(keep))) + 1)
-    output.mkdir(parents=True, exist_ok=True)  # a place that cannot be written fails now, not after the training
-
-    layers = net.for_training(keep, frozen)
-    cut = 0 if mirror else fixed_prefix(layers, {net.scores, *net.names(len(net.groups))} - set(net.names(frozen)))
-    samples = _features(net, whole, layers[:cut], read_from_outside(layers[cut:-1]), folder, preprocessing)
-    classifier = layers[-2]
-    if classifier.bottom[0] in samples and frozen == len(net.groups):
-        sizes = np.abs(samples[classifier.bottom[0]][:: math.ceil(len(folder.paths) / 100)])
-        classifier.param.add(lr_mult=USUAL_FEATURE_SUM / (float(sizes.sum(dtype=np.float64)) / len(sizes) or 1))
-
-    rows = dict(zip((TRAIN, TEST), folder.split(validation, seed)))
-    batch_size = min(batch_size, len(rows[TRAIN]))
-    settings = _settings(lr, math.ceil(len(rows[TRAIN]) / batch_size), epochs, seed)
-    batches: Iterator[Samples] = (rows_of(samples, chosen) for chosen in shuffled_rows(rows[TRAIN], batch_size, seed))
-    shapes = {name: (batch_size, *values.shape[1:]) for name, values in samples.items()}
-    batches = _mirrored(batches, net.image, seed) if mirror else batches
-    solver = FedSolver(settings, assemble(net.name, shapes, layers[cut:]), batches, precision)
-    copy_layers(whole, solver.net, solver.net.params.keys() & net.names(keep))
-    del shapes[net.label]
-    head = Net(assemble(net.name, shapes, net.for_deploying()[cut:]), TEST, observable=False, precision=precision)
-    head.share_with(solver.net)
-
-    history = []
-    for number in range(1, epochs + 1):
-        with progress_bar(f"Epoch {number} of {epochs}", settings.average_loss) as advance:
-            solver.after_iteration[:] = [advance]
-            solver.step(settings.average_loss)
-        error = loss = math.nan
-        if len(rows[TEST]):
-            predicted = forward_each(head, in_batches(samples, batch_size, rows[TEST]), net.probabilities)
-            error, loss = score(predicted, folder.labels[rows[TEST]])
-        history.append(Epoch(number, solver.smoothed_loss, loss, 1 - error))
-        after_epoch(history[-1])
-
-    require_finite_weights(solver.net, solver.iter)
-    whole.share_with(solver.net)
-    whole.save(output / WEIGHTS)
-    write_prototxt(deploy, output / DEPLOY)
-    _write_lines(output / LABELS, folder.classes)
-    for phase, name in LISTS.items():
-        _write_lines(output / name, [f"{folder.paths[row].absolute()} {folder.labels[row]}" for row in rows[phase]])
-    _write_training_files(output, net, layers, settings, preprocessing, batch_size, len(rows[TEST]), mirror)
-    return Finetuned(output / DEPLOY, output / WEIGHTS, output / LABELS, preprocessing, history)
+    if warns and not net.source.HasField("transform_param"):
+        log.warning(
+            "This model does not say how it takes its images, so it gets BGR pixels from 0 to 255. "
+            "If it was trained on others, pass --mean, --scale or --rgb."
+        )
+    return Record(Preprocessing(transform.mean_file or list(transform.mean_value) or 0.0, transform.scale))
 
 
-def _features(
-    net: Adaptation, whole: Net, prefix: Layers, blobs: list[str], folder: ImageFolder, preprocessing: Preprocessing
-) -> Samples:
-    """Each image's label, and its values of these blobs after the prefix, which may be empty."""
-    runner = Net(assemble(net.name, {net.image: (FEATURE_BATCH, *net.shape)}, prefix), TEST, observable=False)
-    runner.precision = whole.precision
-    runner.share_with(whole)
-    workers = Workers()
-
-    def batches() -> Iterator[Samples]:
-        for start in track(range(0, len(folder.paths), FEATURE_BATCH), "Reading the images"):
-            paths = folder.paths[start : start + FEATURE_BATCH]
-            feed(runner, {net.image: np.stack(workers.map(lambda path: preprocessing.load(path, net.shape), paths))})
-            values = runner.forward(blobs)
-            for name in blobs:
-                require(values[name].shape[:1] == (len(paths),), f'"{name}" does not have one row for each image')
-                require(
-                    np.isfinite(values[name]).all(), f'"{name}" is not finite; check the weights, --mean and --scale'
-                )
-            yield {name: values[name] for name in blobs}
-
-    return collect(batches(), len(folder.paths)) | {net.label: folder.labels}
+def _describe_images(train: ImageFolder, held: ImageFolder) -> str:
+    return f"{len(train.paths):,} images are for training, and {len(held.paths):,} for validation."
 
 
-def _mirrored(batches: Iterator[Samples], image: str, seed: int) -> Iterator[Samples]:
-    generator = np.random.default_rng([seed, 1])
-    for batch in batches:
-        images: Array = batch[image]
-        flipped = generator.random(len(images)) < 0.5
-        images[flipped] = images[flipped, ..., ::-1]
-        yield batch
-
-
-def _settings(lr: float, steps_per_epoch: int, epochs: int, seed: int) -> SolverParameter:
-    return SolverParameter(
-        type="Adam",
-        base_lr=lr,
-        lr_policy="poly",
-        power=1,
-        momentum=0.9,
-        max_iter=steps_per_epoch * epochs,
-        average_loss=steps_per_epoch,
-        display=steps_per_epoch,
-        random_seed=seed,
-        solver_mode=SolverParameter.CPU,
+def _order(labels: Array, balance: bool, batch_size: int, seed: int) -> Iterator[Array]:
+    return (
+        balanced_rows(labels, batch_size, seed) if balance else shuffled_rows(np.arange(len(labels)), batch_size, seed)
     )
 
 
-def _write_lines(path: Path, lines: Sequence[str]) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(b"".join(os.fsencode(line) + b"\n" for line in lines))
+class _Nets:
+    """The whole net, and its two parts: the frozen start, which only ever goes forward, and the rest."""
 
+    def __init__(
+        self, net: Adaptation, weights: PathLike, keep: Keep, freeze: int | bool, batch_size: int, precision: Precision
+    ) -> None:
+        count, more = len(net.groups), ', or "all"' if net.replaced else ""
+        keep = count if keep is None or keep == "all" else keep
+        require(
+            isinstance(keep, int) and 1 <= keep <= count,
+            f"keep is {keep}; it must be from 1 to {count}, the weighted layers before the classifier{more}",
+        )
+        frozen = keep if freeze is True else int(freeze)
+        require(0 <= frozen <= keep, f"freeze is {frozen}; it must be from 0 to {keep}, the number of kept layers")
+        self._net, self._precision, self._counts = net, precision, (frozen, keep - frozen, count - keep)
+        self._kept = net.names(keep)
+        deploy = assemble(net.name, {net.image: (1, *net.shape)}, net.for_deploying())
+        self.whole = Net(deploy, TEST, weights=weights, observable=False, precision=precision)
+        self.whole.engine.unloaded.refuse_use(0, max(map(self.whole.engine.layer_index, self._kept)) + 1)
+        self.layers = layers = net.for_training(keep, frozen, batch_size < SMALLEST_NORMALISING_BATCH)
+        learning = {net.scores, *net.names(count)} - set(net.names(frozen))
+        self._cut = cut = fixed_prefix(layers, learning) if frozen else 0
 
-def _reversed_channels(bottom: str, top: str, others: Layers) -> Layers:
-    planes = [unused_name(colour, others) for colour in ("blue", "green", "red")]
-    return [
-        LayerParameter(name=unused_name("planes", others), type="Slice", bottom=[bottom], top=planes),
-        LayerParameter(name=unused_name("rgb", others), type="Concat", bottom=planes[::-1], top=[top]),
-    ]
+        def start(size: int) -> Net:
+            return self._sharing(self.whole, {net.image: (size, *net.shape)}, layers[:cut])
 
+        self.frozen = FrozenLayers(net.image, read_from_outside(layers[cut:-1]), start if cut else None)
 
-def _write_training_files(
-    output: Path,
-    net: Adaptation,
-    layers: Layers,
-    settings: SolverParameter,
-    preprocessing: Preprocessing,
-    batch_size: int,
-    held_out: int,
-    mirror: bool,
-) -> None:
-    """A net and a solver with which Caffe goes on training. ImageData stretches images, and takes a mean by channel."""
-    channels, height, width = net.shape
-    sources, image = [], net.image
-    if swapped := preprocessing.rgb and channels == 3:  # ImageData gives only BGR
-        image = unused_name("bgr", layers)
-        layers = [*_reversed_channels(image, net.image, layers), *layers]
-    mean = preprocessing.mean_for(net.shape).mean((1, 2))[:: -1 if swapped else 1]
-    for phase in (TRAIN, TEST) if held_out else (TRAIN,):
-        source = LayerParameter(name=unused_name("images", layers), type="ImageData", top=[image, net.label])
-        source.include.add(phase=phase)
-        source.transform_param.scale, source.transform_param.mirror = preprocessing.scale, mirror and phase == TRAIN
-        source.transform_param.mean_value.extend(mean.tolist())
-        listed = source.image_data_param
-        listed.source, listed.shuffle, listed.is_color = str(output / LISTS[phase]), phase == TRAIN, channels == 3
-        listed.new_height, listed.new_width, listed.batch_size = height, width, batch_size if phase == TRAIN else 1
-        sources.append(source)
-    name = unused_name("accuracy", layers)
-    accuracy = LayerParameter(name=name, type="Accuracy", bottom=[net.scores, net.label], top=[name])
-    accuracy.include.add(phase=TEST)
-    write_prototxt(NetParameter(name=net.name, layer=[*sources, *layers, accuracy]), output / TRAIN_VAL)
-    settings = copy.deepcopy(settings)
-    settings.net, settings.snapshot_prefix = str(output / TRAIN_VAL), str(output / "snapshot")
-    if held_out:
-        settings.MergeFrom(SolverParameter(test_iter=[held_out], test_interval=settings.display))
-    write_prototxt(settings, output / SOLVER)
+    def describe(self) -> str:
+        fates = ("stay frozen", "go on learning", "start afresh")
+        parts = [f"{count} {fate}" for count, fate in zip(self._counts, fates) if count]
+        return f"Of the {sum(self._counts)} weighted layers before it, {' and '.join(parts)}."
+
+    def _sharing(self, owner: Net, inputs: Mapping[str, Shape], layers: Layers) -> Net:
+        net = Net(assemble(self._net.name, inputs, layers), TEST, observable=False, precision=self._precision)
+        net.share_with(owner)
+        return net
+
+    def solver(self, settings: SolverParameter, batches: Iterator[Samples]) -> FedSolver:
+        """A solver for the rest, whose rates follow from a trial pass."""
+        first, net, rest = next(batches), self._net, self.layers[self._cut :]
+        shapes, batches = {name: values.shape for name, values in first.items()}, chain([first], batches)
+        set_random_seed(settings.random_seed)
+        trial = Net(assemble(net.name, shapes, rest), TRAIN, observable=False, precision=self._precision)
+        copy_layers(self.whole, trial, trial.params.keys() & self._kept)
+        set_rates(rest[:-1], trial, self._kept, feature_sum(trial, net.features, batches))
+        solver = FedSolver(settings, assemble(net.name, shapes, rest), batches, self._precision)
+        copy_layers(trial, solver.net, trial.params)
+        return solver
+
+    def validator(self, trained: Net, samples_of: Batcher, count: int) -> Callable[[], Array]:
+        """A function that gives the probabilities of `count` samples, by the weights that `trained` then has."""
+        net, size = self._net, pass_size(self._net.shape, count or 1)
+        shapes = {name: (size, *trained.blobs[name].shape[1:]) for name in trained.inputs if name != net.label}
+        rest = self._sharing(trained, shapes, net.for_deploying()[self._cut :])
+        batches = np.resize(np.arange(count), (math.ceil(count / size), size))  # the last is filled up from the start
+        return lambda: forward_each(rest, map(samples_of, batches), net.probabilities)[:count]
