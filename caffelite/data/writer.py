@@ -18,12 +18,13 @@ from caffelite.formats.atomic import atomic_path, refuse_existing
 from caffelite.formats.text import PathLike
 
 MAX_KEY_BYTES = 511  # LMDB's limit
-COMMIT_BYTES = 2**24
+COMMIT_BYTES = 2**21
+MOST_SPARE_BYTES = 2**30  # of an LMDB's map, which on Windows takes room on the disk
 RECORD_OVERHEAD = 128  # of Python's objects, roughly
 
 
 class DatabaseWriter(ABC):
-    """Collects records, and commits them several megabytes at a time."""
+    """Collects records, and commits them a few megabytes at a time."""
 
     def __init__(self) -> None:
         self._records: list[Record] = []
@@ -63,7 +64,8 @@ class _LmdbWriter(DatabaseWriter):
                     transaction.cursor().putmulti(records)
                 return
             except lmdb.MapFullError:
-                self._environment.set_mapsize(self._environment.info()["map_size"] + 4 * self._size + 2**20)
+                size = self._environment.info()["map_size"]
+                self._environment.set_mapsize(size + min(size, MOST_SPARE_BYTES) + 4 * self._size)
 
     def close(self) -> None:
         used = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
@@ -75,7 +77,7 @@ class _LmdbWriter(DatabaseWriter):
 class _LevelDbWriter(DatabaseWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._handle = open_leveldb(folder, create_if_missing=True, block_size=2**16)
+        self._handle = open_leveldb(folder, create_if_missing=True, block_size=2**16, compression=None)
 
     def _commit(self, records: list[Record]) -> None:
         with self._handle.write_batch() as batch:
