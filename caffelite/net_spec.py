@@ -110,7 +110,7 @@ class Function:
         self.type_name, self.inputs, self.params = type_name, tuple(inputs), dict(params)
         for index, bottom in enumerate(self.inputs):
             if not isinstance(bottom, Top):
-                raise TypeError(f"{type_name} input {index} is a {type(bottom).__name__}; pass each Top on its own")
+                raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")
         self.ntop: int = self.params.pop("ntop", 1)
         self.in_place: bool = self.params.pop("in_place", False)
         self.tops = tuple(Top(self, n) for n in range(self.ntop))

@@ -68,7 +68,7 @@ def test_mistakes_name_the_layer_and_the_remedy(top, words):
 
 
 def test_an_input_must_be_a_top():
-    with pytest.raises(TypeError, match="Concat input 0 is a list"):
+    with pytest.raises(TypeError, match=r"Concat input 0 is not a Top .*list"):
         L.Concat([L.Input()])
 
 
