@@ -18,7 +18,6 @@ import numpy as np
 
 from caffelite.blob import Array
 from caffelite.data.datum import image_record
-from caffelite.data.download import download
 from caffelite.data.writer import create_database, refuse_database
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.atomic import atomic_path, refuse_existing
@@ -197,6 +196,8 @@ def write_class_names(path: Path, dataset: Dataset) -> None:
 
 
 def _download_and_read(dataset: Dataset) -> dict[str, Split]:
+    from caffelite.data.download import download  # whose imports would slow each converter's start
+
     with tempfile.TemporaryDirectory(prefix="caffelite-download-") as folder:
         for name, md5 in dataset.checksums.items():
             download(dataset.mirrors, md5, Path(folder, name))

@@ -250,4 +250,4 @@ class Engine:
         return [
             (instance.message, [getattr(blob, part).read(blob.shape) for blob in instance.layer.blobs])
             for instance in self.instances
-        ] + self.record.layers()
+        ] + self.record.layers(instance.message for instance in self.instances)

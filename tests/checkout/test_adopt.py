@@ -176,6 +176,22 @@ pytest.raises(caffe.CaffeError, caffe.io.load_scan, "a").match("library_that_is_
     python(root, code)
 
 
+def test_the_checkouts_own_methods_of_net_are_added(root):
+    own_pycaffe = """
+import library_that_is_absent
+from collections import Counter
+from ._caffe import Net, QuantumSolver
+def _Net_types(self):
+    return Counter(layer.type for layer in self.layers)
+Net.types = property(_Net_types)
+Net.blobs = Net.forward = property(_Net_types)
+"""
+    fill(root, {"python/caffe/pycaffe.py": own_pycaffe, "net.prototxt": BARE_BN})
+    main(["adopt", root])
+    code = "import caffe; net = caffe.Net(path + '/../net.prototxt', caffe.TEST); print(*net.types, *net.forward())"
+    assert python(root, code).stdout.split() == ["Input", "BN", "y"]
+
+
 def test_stock_definitions_are_left_to_caffelite(tmp_path, monkeypatch):
     from types import ModuleType
 

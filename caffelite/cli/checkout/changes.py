@@ -128,10 +128,34 @@ def apply_changes(path: Path, ours: ModuleType, package: str) -> None:
             log.warning("%s:%s is not Python 3, so caffelite's module is used in its place.", path, error.lineno)
         return
     own = _own_names(statements, ours, path.stem in REPLACEABLE)
-    kept = [statement for statement in statements if _names(statement) & own]
-    used = {node.id for statement in kept for node in ast.walk(statement) if isinstance(node, ast.Name)}
     # Its other names are caffelite's, and caffelite's code in turn calls the definitions that it takes from here.
     scope = {name: getattr(ours, name) for statement in statements for name in _names(statement) - own}
+    _run(path, package, statements, [statement for statement in statements if _names(statement) & own], scope)
+    vars(ours).update({name: scope[name] for name in own})
+
+
+def add_net_methods(path: Path, net_class: type, package: str) -> None:
+    """`pycaffe.py` defines functions, and ends in lines like `Net.name = function`. Run those for new names."""
+    try:
+        statements = _parse(path.read_bytes(), str(path))
+    except SyntaxError:
+        return
+    known = {*dir(net_class), "blobs", "params", "inputs", "outputs"}
+    additions = [statement for statement in statements if _net_attribute(statement) not in {*known, None}]
+    if additions:
+        _run(path, package, statements, [*filter(_names, statements), *additions], {"Net": net_class})
+
+
+def _net_attribute(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.Assign(targets=[ast.Attribute(value=ast.Name(id="Net"), attr=name)]):
+            return name
+    return None
+
+
+def _run(path: Path, package: str, statements: list[ast.stmt], kept: list[ast.stmt], scope: dict[str, Any]) -> None:
+    """The kept statements, and of the imports only those that they need."""
+    used = {node.id for statement in kept for node in ast.walk(statement) if isinstance(node, ast.Name)} - set(scope)
     scope |= {"__name__": f"{package}.{path.stem}", "__package__": package, "__file__": str(path)}
     for statement in statements:
         imported = set() if _names(statement) else _imported_names(statement)
@@ -139,8 +163,7 @@ def apply_changes(path: Path, ours: ModuleType, package: str) -> None:
             try:
                 exec(compile(ast.Module([statement], []), path, "exec", dont_inherit=True), scope)
             except ImportError as error:
-                scope |= dict.fromkeys(imported, _Absent(path, error))
-    vars(ours).update({name: scope[name] for name in own})
+                scope |= dict.fromkeys(_names(statement) | (imported & used), _Absent(path, error))
 
 
 def _imported_names(statement: ast.stmt) -> set[str]:

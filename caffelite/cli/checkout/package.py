@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import caffelite
-from caffelite.cli.checkout.changes import apply_changes
+from caffelite.cli.checkout.changes import add_net_methods, apply_changes
 from caffelite.cli.checkout.survey import compiled_pycaffe
 from caffelite.errors import CaffeError
 from caffelite.formats import forks
@@ -39,6 +39,8 @@ def take_over(caller: str, fork: str | None = None, overrides_build: bool = Fals
     core = _core(f"{package.__name__}._caffe", folder)
     for half in ("_caffe", "pycaffe"):
         sys.modules[f"{package.__name__}.{half}"] = vars(package)[half] = core
+    if (folder / "pycaffe.py").is_file():
+        add_net_methods(folder / "pycaffe.py", caffelite.Net, package.__name__)
 
 
 def _core(name: str, folder: Path) -> ModuleType:
