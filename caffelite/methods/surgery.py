@@ -93,7 +93,7 @@ def weighted_layers(layers: Iterable[LayerParameter], has_blobs: Collection[str]
     has_own = False  # a companion at the very start waits for the first layer
     for layer in layers:
         if layer.name in has_blobs:
-            if not traits_of(layer) & COMPANION:
+            if not traits_of(layer) & COMPANION or layer.type == "DenseBlock":  # which has filters too
                 groups += [[]] * has_own
                 has_own = True
                 groups[-1].insert(0, layer.name)

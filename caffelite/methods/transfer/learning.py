@@ -44,6 +44,7 @@ def solver_settings(lr: float, weight_decay: float, steps_per_epoch: int, epochs
         max_iter=steps_per_epoch * epochs,
         average_loss=steps_per_epoch,
         random_seed=seed,
+        solver_mode=SolverParameter.CPU,
     )
 
 

@@ -141,7 +141,7 @@ class TrainingFiles:
         settings.ClearField("weight_decay")
         settings.type, settings.lr_policy, settings.power = "Adam", "poly", 1
         settings.net, settings.snapshot_prefix = ((self._output / name).as_posix() for name in (TRAIN_VAL, "snapshot"))
-        settings.display, settings.solver_mode = settings.average_loss, SolverParameter.CPU
+        settings.display = settings.average_loss
         if test_batches:
             settings.MergeFrom(SolverParameter(test_iter=[test_batches], test_interval=settings.display))
         return settings
