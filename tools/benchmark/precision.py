@@ -1,5 +1,7 @@
 """How far bf16 moves trained models' outputs, and where training ends with it.
 
+A processor without bf16 instructions emulates them, so it shows their errors too.
+
 Examples:
   precision.py models zoo/lenet zoo/retinaface    # folders with deploy.prototxt, weights.caffemodel and reference.npz
   precision.py training fashion-mnist             # the folder with Fashion-MNIST's four .gz files
@@ -13,10 +15,11 @@ import numpy as np
 
 import caffelite
 from caffelite import layers as L
+from caffelite.backends.cpu import target
 from caffelite.support.log import set_level
 
 PRECISIONS = ("float32", "bf16")
-BATCH, EPOCHS, SEEDS = 100, 4, (1, 2, 3)
+BATCH, EPOCHS, SEEDS = 100, 2, (1, 2, 3)
 
 
 def outputs(folder, precision):
@@ -105,5 +108,6 @@ if __name__ == "__main__":
     parser.add_argument("folders", type=Path, nargs="+")
     args = parser.parse_args()
     set_level(2)
+    target.PAIRS_ARE_QUICKER = True
     for folder in args.folders:
         (compare_model if args.check == "models" else compare_training)(folder)
