@@ -14,7 +14,6 @@ from caffelite.errors import CaffeError, located, suggestion
 from caffelite.formats.forks import MISSING_SETTINGS, missing_layer
 from caffelite.formats.kinds import Kind, identify_text, wrong_kind
 from caffelite.formats.neutral import without_neutral_settings
-from caffelite.formats.plain_text import read_plain
 from caffelite.proto import caffe_pb2
 
 MAX_NESTING = 32
@@ -23,14 +22,13 @@ UNCLOSED = sys.maxsize
 MAX_QUOTED = 80  # characters of the user's text in a message
 
 _TOKEN = re.compile(
-    r"""(?=[^ \na-z0-9_:])  # most characters start no token, and this passes them five times as fast
-    (?: (?P<comment>\#.*)
+    r"""(?P<comment>\#.*)
       | (?P<open>[{<]) | (?P<close>[}>])
       | (?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
       | (?P<curly>[“”„][^“”„"\n]*[“”"]|[‘’][^‘’'"\n]*[‘’'])
       | (?P<minus>-[ \t]+)
       | (?P<space>[\xa0\u2000-\u200d\u202f\u2060\u3000\ufeff\x1a])
-      | (?P<stray>["']|[^\s!-~]) )""",
+      | (?P<stray>["']|[^\s!-~])""",
     re.VERBOSE,
 )
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
@@ -55,8 +53,6 @@ def parse_text(text: str, message: Message, source: str, kind: Kind) -> list[Blo
     if found in (Kind.EMPTY, Kind.HTML, Kind.LFS):
         raise wrong_kind(source, found, kind)
     text, blocks = _scan(text, source)
-    if read_plain(text, message):
-        return blocks
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
