@@ -106,7 +106,7 @@ class Build:
         return folder not in self.left
 
     def _add(self, path: Path, text: str) -> None:
-        if path in self._tracked and not _is_ours(path):
+        if path in self._tracked:
             self.left[path] = "git tracks it"
         elif self._may_enter(path.parent):
             self.files[path] = text
