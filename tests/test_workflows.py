@@ -13,7 +13,8 @@ CLOUDS = python("TwoClouds", "", "data label", param="16")
 
 def solver_for(folder, net):
     (folder / "net.prototxt").write_text(net)
-    (folder / "solver.prototxt").write_text(f'net: "{folder / "net.prototxt"}" base_lr: 0.05 lr_policy: "fixed"')
+    net = (folder / "net.prototxt").as_posix()
+    (folder / "solver.prototxt").write_text(f'net: "{net}" base_lr: 0.05 lr_policy: "fixed"')
     caffe.set_random_seed(1)
     return caffe.SGDSolver(str(folder / "solver.prototxt"))
 
