@@ -121,6 +121,17 @@ def test_fresh_layers_learn(kind, settings, norm):
     assert result.history[-1].train_loss < 0.5
 
 
+@pytest.mark.parametrize("is_shuffle", [True, False])
+def test_of_fixed_layers_only_those_that_were_never_learned_stay_fixed(is_shuffle):
+    settings = "param { lr_mult: 0 } convolution_param { num_output: 16 kernel_size: 1 bias_term: false }"
+    net = trained(layer("middle", "Convolution", "first", settings))
+    if is_shuffle:
+        net.params["middle"][0].data[..., 0, 0] = np.eye(16)[::-1]
+        net.save("net.caffemodel")
+    new = params_of(finetune(freeze=False))["middle"][0]
+    assert np.array_equal(new, net.params["middle"][0].data) == is_shuffle
+
+
 def test_a_kept_layer_changes_by_the_same_share_whatever_its_size():
     changes = []
     for gain in (1, 100):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from caffelite.blob import Shape
+from caffelite.blob import Array, Shape
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile
 from caffelite.formats.text import PathLike
@@ -68,14 +68,15 @@ class Adaptation:
             goes_on = any(len(each.bottom) > 1 or Trait.NORMALISING in traits_of(each) for each in whole[place + 1 :])
             is_embedding = goes_on and not self.ends_in_scores
             self.replaced: str | None = last.name
-            if is_embedding or keep in ("all", len(weighted_layers(body, original.params)) + 1):
+            self.constants = _constants(whole, weights)
+            if is_embedding or keep in ("all", len(weighted_layers(body, original.params.keys() - self.constants)) + 1):
                 body, self.replaced, original = whole, None, self._built(whole)
-        self.groups = weighted_layers(body, original.params)
+        self.blob_counts = {name: len(blobs) for name, blobs in original.params.items() if name not in self.constants}
+        self.groups = weighted_layers(body, self.blob_counts)
         require(
             self.groups,
             f'{file.source}: the classifier, "{last.name}", is the only weighted layer; to keep it, pass --keep all',
         )
-        self.blob_counts = {name: len(blobs) for name, blobs in original.params.items()}
         self.old_outputs = original.blobs[(last if self.replaced else body[-1]).top[0]].shape[1:]
         self.scores = unused_name(f"{self.replaced or 'classifier'}_finetuned", everything)
         bottom = last.bottom[:1] if self.replaced else body[-1].top[:1]
@@ -167,6 +168,23 @@ def _last_with_filters(layers: Layers) -> int:
         require(traits_of(layer) & GEOMETRY, f'layer "{layer.name}": {missing_geometry(layer)}, {remedy}')
     require(places, "the net has no classifier to replace: no InnerProduct or Convolution leads to its output")
     return places[-1]
+
+
+def _constants(layers: Layers, weights: PathLike) -> set[str]:
+    """Layers whose fixed filters stand for an operation, such as a shuffle or an upsampling, and were never learned."""
+    fixed = {
+        layer.name: traits_of(layer)
+        for layer in layers
+        if Trait.WEIGHTED in traits_of(layer) and layer.param and not any(spec.lr_mult for spec in layer.param)
+    }
+    stored = [each for each in read_weights(weights) if each.name in fixed and each.blobs] if fixed else []
+
+    def has_two_values(values: Array) -> bool:
+        return bool(((values == values.min()) | (values == values.max())).all())
+
+    return {
+        each.name for each in stored if Trait.TRANSPOSED in fixed[each.name] or has_two_values(each.blobs[0].values)
+    }
 
 
 def _forget_phase(layer: LayerParameter) -> None:

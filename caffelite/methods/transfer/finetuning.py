@@ -24,7 +24,7 @@ from caffelite.methods.image_folder import ImageFolder
 from caffelite.methods.record import Record, recall, save_model
 from caffelite.methods.surgery import Layers, assemble, copy_layers, read_from_outside
 from caffelite.methods.transfer.adaptation import Adaptation, Keep, fixed_prefix
-from caffelite.methods.transfer.inputs import Batcher, FrozenLayers, Views, balanced_rows, batcher, pass_size
+from caffelite.methods.transfer.inputs import PASS_SIZE, Batcher, FrozenLayers, Views, balanced_rows, batcher
 from caffelite.methods.transfer.learning import Epoch, Training, feature_sum, set_rates, solver_settings
 from caffelite.methods.transfer.report import write_report
 from caffelite.methods.transfer.training_files import TrainingFiles, write_lines
@@ -110,7 +110,7 @@ def finetune(
         mean=mean, scale=scale, rgb=rgb, resize=resize, interpolation=interpolation
     )
     plain = Views(images, net.shape)
-    plain.read(train.paths[0])  # a net that takes no images fails here, with the clearest error
+    images.load(train.paths[0], net.shape)  # a net that takes no images fails here, with the clearest error
     varied = replace(plain, crop=crop, mirror=mirror)
     caffes = TrainingFiles(output, varied, {TRAIN: train, TEST: held}, force)
     report = Report(output / REPORT, "Fine-tuning", force=force, has_figures=False)
@@ -191,10 +191,10 @@ class _Nets:
         frozen = keep if freeze is True else int(freeze)
         require(0 <= frozen <= keep, f"freeze is {frozen}; it must be from 0 to {keep}, the number of kept layers")
         self._net, self._precision, self._counts = net, precision, (frozen, keep - frozen, count - keep)
-        self._kept = net.names(keep)
+        self._kept = {*net.names(keep), *net.constants}
         deploy = assemble(net.name, {net.image: (1, *net.shape)}, net.for_deploying())
         self.whole = Net(deploy, TEST, weights=weights, observable=False, precision=precision)
-        self.whole.engine.unloaded.refuse_use(0, max(map(self.whole.engine.layer_index, self._kept)) + 1)
+        self.whole.engine.unloaded.refuse_use(0, max(map(self.whole.engine.layer_index, net.names(keep))) + 1)
         self.layers = layers = net.for_training(keep, frozen, batch_size < SMALLEST_NORMALISING_BATCH)
         learning = {net.scores, *net.names(count)} - set(net.names(frozen))
         self._cut = cut = fixed_prefix(layers, learning) if frozen else 0
@@ -205,9 +205,9 @@ class _Nets:
         self.frozen = FrozenLayers(net.image, read_from_outside(layers[cut:-1]), start if cut else None)
 
     def describe(self) -> str:
-        fates = ("stay frozen", "go on learning", "start afresh")
+        fates = ("frozen", "trained further", "started afresh")
         parts = [f"{count} {fate}" for count, fate in zip(self._counts, fates) if count]
-        return f"Of the {sum(self._counts)} weighted layers before it, {' and '.join(parts)}."
+        return f"Weighted layers before it: {', '.join(parts)}."
 
     def _sharing(self, owner: Net, inputs: Mapping[str, Shape], layers: Layers) -> Net:
         net = Net(assemble(self._net.name, inputs, layers), TEST, observable=False, precision=self._precision)
@@ -228,7 +228,7 @@ class _Nets:
 
     def validator(self, trained: Net, samples_of: Batcher, count: int) -> Callable[[], Array]:
         """A function that gives the probabilities of `count` samples, by the weights that `trained` then has."""
-        net, size = self._net, pass_size(self._net.shape, count or 1)
+        net, size = self._net, min(PASS_SIZE, count or 1)
         shapes = {name: (size, *trained.blobs[name].shape[1:]) for name in trained.inputs if name != net.label}
         rest = self._sharing(trained, shapes, net.for_deploying()[self._cut :])
         batches = np.resize(np.arange(count), (math.ceil(count / size), size))  # the last is filled up from the start

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from caffelite.blob import Array, Shape
+from caffelite.data.images import read_antialiased
 from caffelite.data.workers import Workers
 from caffelite.errors import require
 from caffelite.methods import feeding
@@ -22,7 +23,7 @@ from caffelite.net import Net
 from caffelite.preprocessing import Preprocessing, read_pixels
 
 SMALLEST_CROP = 0.6  # of the area of the largest that fits
-PASS_PIXELS, PASS_SIZES = 16 * 224 * 224, (16, 64)  # of a batch that only goes forward
+PASS_SIZE = 32  # of a batch that only goes forward
 
 Batcher = Callable[[Array], Samples]  # gives the samples of some rows
 
@@ -39,10 +40,17 @@ class Views:
 
     def read(self, path: Path) -> Array:
         """The pixels that the views are taken from. Random crops need the margins too."""
-        pixels = read_pixels(path, self.shape)
-        if not self.crop:
-            return self.preprocessing.fit(pixels, self.shape)
-        return self.preprocessing.resized(pixels, *self.preprocessing.placement(pixels.shape[:2], self.shape)[0])
+        images, shape = self.preprocessing, self.shape
+
+        def size_for(size: Shape) -> tuple[int, int]:
+            return images.placement(size, shape)[0]
+
+        if images.interpolation == "opencv":
+            pixels = read_pixels(path, shape)
+            pixels = images.resized(pixels, *size_for(pixels.shape[:2]))
+        else:
+            pixels = read_antialiased(path, shape[0] == 3, size_for, images.interpolation)
+        return pixels if self.crop else images.fit(pixels, shape)
 
     def batch(self, images: Sequence[Array], flips: Iterable[bool], crops: Array | None = None) -> Array:
         """The net's input. `crops` has three numbers from 0 to 1 for each image."""
@@ -63,12 +71,6 @@ class Views:
         box = left, top, min(left + zoom * width, columns), min(top + zoom * height, rows)
         picture = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
         return np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR, box)).reshape(height, width, -1)
-
-
-def pass_size(shape: Shape, count: int) -> int:
-    """A batch size for going forward over `count` images, which leaves little of the last batch empty."""
-    size = int(np.clip(PASS_PIXELS // math.prod(shape[1:]), *PASS_SIZES))
-    return math.ceil(count / math.ceil(count / size))
 
 
 class FrozenLayers:
@@ -109,7 +111,7 @@ def batcher(
     images: Iterator[Array], count: int, views: Views, frozen: FrozenLayers, seed: int, files: ExitStack
 ) -> Batcher:
     """Take in `count` images from `views.read`, and keep their features where possible, or else their pixels."""
-    generator, size = np.random.default_rng([seed, 1]), pass_size(views.shape, count)
+    generator, size = np.random.default_rng([seed, 1]), min(PASS_SIZE, count)
     sides = 1 + views.mirror
 
     def flips(rows: Array) -> Array:
