@@ -9,10 +9,11 @@ from caffelite.support import host
 def cgroup(tmp_path, monkeypatch):
     def write(files):
         for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
     monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIPS", tmp_path / "memberships")
     return write
 
 
@@ -31,6 +32,32 @@ def test_a_quota_caps_the_cores(cgroup, monkeypatch, files, cores):
     monkeypatch.setattr(host, "allowed_cores", lambda: set(range(8)))
     cgroup(files)
     assert host.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memberships": "0::/job/step/task",
+            "job/cpu.max": "300000 100000",
+            "job/step/cpu.max": "500000 100000",
+            "job/step/memory.max": 2**20,
+            "job/step/task/memory.max": "max",
+            "other/memory.max": 1,
+        },
+        {
+            "memberships": "4:memory:/slurm/job\n2:cpu,cpuacct:/job\n0::/",
+            "cpu/job/cpu.cfs_quota_us": 300000,
+            "cpu/job/cpu.cfs_period_us": 100000,
+            "memory/slurm/memory.limit_in_bytes": 2**20,
+        },
+        {"memberships": "0::/docker/name/on/the/host", "cpu.max": "300000 100000", "memory.max": 2**20},
+    ],
+)
+def test_the_least_limit_of_nested_groups_counts(cgroup, monkeypatch, files):
+    monkeypatch.setattr(host, "allowed_cores", lambda: set(range(8)))
+    cgroup(files)
+    assert (host.usable_cores(), host.memory_limit.__wrapped__()) == (3, 2**20)
 
 
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])

@@ -125,3 +125,20 @@ def test_a_full_kernel_cache_stops_nothing(tmp_path):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
     assert compiled(start(first=full, CAFFELITE_CACHE=tmp_path))
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+SPARE = """
+import time
+from caffelite.backends.cpu.compiler import jit, store
+from caffelite.backends.cpu.kernels.reduction import reduce_rows
+jit.SPARE_DELAY = {delay}
+reduce_rows.prepare("max")
+while jit.SPARE_DELAY < 1 and not list(store.cache_folder().glob("reduce_rows-*")):
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize(("delay", "count"), [(0, 1), (1000, 0)])
+def test_nothing_waits_for_a_variant_that_is_only_prepared(tmp_path, delay, count):
+    assert compiled(start(first=SPARE.format(delay=delay), CAFFELITE_CACHE=tmp_path))
+    assert len(list(tmp_path.rglob("reduce_rows-*"))) == count

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from caffelite.errors import CaffeError
+from caffelite.blob import Shape
 from caffelite.ir.operations import Precision
 from caffelite.net import Net
 from caffelite.net_spec import NetSpec
@@ -16,6 +17,20 @@ from caffelite.proto.caffe_pb2 import TEST, NetParameter, PoolingParameter, Solv
 from caffelite.solvers import get_solver
 
 SIZES = ((1, 9), (1, 60), (16, 28))  # batch and side, far enough apart to reach every algorithm
+BATCHES = (3, 5, 9, 13, 17, 40, 130, 1100)  # products change their algorithm between these
+SMALL_SIDES = (*range(1, 50), *range(52, 129, 4), 160, 192, 256)
+LARGE_SIDES = (65, 96, 224, 321, 640, 1024)
+MOST_VALUES = 1 << 28  # of an input
+
+Shapes = dict[str, Shape]
+
+
+class Size(NamedTuple):
+    """0 stands for the declared length."""
+
+    batch: int
+    height: int
+    width: int
 
 
 def _convolution(x: Any, outputs: int, kernel: int, normalised: bool, rectified: bool = True, **settings: Any) -> Any:
@@ -48,19 +63,61 @@ def _net(batch: int, side: int, normalised: bool, trains: bool) -> NetParameter:
     return spec.to_proto()
 
 
-def warm_model(net: Net) -> None:
-    """Run it as declared, then with another batch and with another image size, whose plans have other kernels."""
-    net.forward()
+def _shapes(declared: Shapes, size: Size) -> Shapes:
+    """The first input with the most axes gets this size. Others follow it on the axes where they were as long."""
+    guide = max(declared.values(), key=len)
+    spatial = range(2, len(guide))
+    lengths = {0: size.batch, **dict.fromkeys(spatial, size.height), **dict.fromkeys(spatial[-1:], size.width)}
+    return {
+        name: tuple((n == guide[axis] and lengths.get(axis)) or n for axis, n in enumerate(shape))
+        for name, shape in declared.items()
+    }
+
+
+def _reshaped(net: Net, shapes: Shapes) -> Net:
+    for name, shape in shapes.items():
+        net.blobs[name].reshape(*shape)
+    return net
+
+
+def _telling_sides(net: Net, declared: Shapes) -> tuple[list[int], list[int]]:
+    """A side for each set of axes that shrink to 1, which have kernels of their own, and the large sides that fit."""
+    sides: dict[tuple[int, ...], list[int]] = {}
+    for side in sorted({*SMALL_SIDES, *LARGE_SIDES}) if max(map(len, declared.values())) > 2 else ():
+        with suppress(Exception):  # InnerProduct takes only one size, and a Python layer may raise anything
+            _reshaped(net, _shapes(declared, Size(1, side, side))).reshape()
+            sides.setdefault(tuple(blob.shape[2:].count(1) for blob in net.blobs.values()), []).append(side)
+    return [own[0] for own in sides.values()], [side for own in sides.values() for side in own if side in LARGE_SIDES]
+
+
+def _sizes(small: list[int], large: list[int]) -> list[Size]:
+    long, smallest = max(small, default=0) + min(large, default=0), min(small, default=0)
+    images = [(0, 0), *((side, side) for side in small + large)]
+    images += [image for side in small for image in ((side, long), (long, side))]
+    sizes = [Size(batch, *image) for image in images for batch in (1, 2)]
+    return list(dict.fromkeys(sizes + [Size(batch, smallest, smallest) for batch in BATCHES]))
+
+
+def warm_model(build: Callable[..., Net]) -> Iterator[None]:
+    """Run `build(inputs=...)` as declared, then at each kind of size whose plan may have other kernels.
+
+    It yields after each. Some sizes are far too large for anything but a rehearsal.
+    """
+    (net := build(inputs={})).forward()
     declared = {name: net.blobs[name].shape for name in net.inputs}
-    # Small images get direct products in place of Winograd's, and in bf16 their operands are stored differently.
-    small = 64 - max((n for shape in declared.values() for n in shape[2:]), default=64)
-    for more_images, more_pixels in ((1, 0), (0, 32), (1, 32), (0, small)):
-        for name, shape in declared.items():
-            net.blobs[name].reshape(
-                *(n + more_images for n in shape[:1]), *shape[1:2], *(max(1, n + more_pixels) for n in shape[2:])
-            )
-        with suppress(CaffeError):  # a net with an InnerProduct layer takes only one image size
-            net.forward()
+    if not any(declared.values()):
+        return
+    small, large = _telling_sides(net, declared)
+    for size in _sizes(small, large):
+        shapes = _shapes(declared, size)
+        if max(map(math.prod, shapes.values())) <= MOST_VALUES:
+            with suppress(Exception):
+                _reshaped(net, shapes).forward()
+        # A net that is built at a size joins the layers whose sizes just happen to be equal there.
+        if size.batch <= 2 and size.height == size.width and size.height in small:
+            with suppress(Exception):
+                build(inputs=shapes).forward()
+        yield
 
 
 def warm_common_kernels(precision: Precision = "float32") -> Iterator[None]:

@@ -9,6 +9,7 @@ from caffelite.backends.cpu import target
 from caffelite.backends.cpu.compiler import store
 from caffelite.backends.cpu.kernel_plan import KernelPlan, Shared, WeightCache
 from caffelite.backends.cpu.lowering.dispatch import lower
+from caffelite.backends.cpu.schedule import program as programs
 from caffelite.backends.cpu.schedule.program import Memory, Program
 from caffelite.blob import Array
 from caffelite.ir.operations import Operation, Statement, live
@@ -43,7 +44,7 @@ class CpuBackend:
     def copy_in(self, tensor: Tensor, array: Array) -> None:
         if array.size > LARGE_COPY and not tensor.is_contiguous(range(tensor.ndim)):
             _copy(_over_own_memory(tensor), Tensor.over(array, tensor.shape))
-        else:
+        elif not programs.is_rehearsal:
             tensor.array()[...] = array
 
     def copy_out(self, tensor: Tensor, array: Array) -> None:

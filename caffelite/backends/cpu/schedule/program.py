@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -26,6 +27,18 @@ from caffelite.support import cores
 from caffelite.support.host import require_memory
 
 _largest = deferred(lambda *sizes: max(sizes))
+is_rehearsal = False
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Meanwhile all programs are planned and compiled, but none runs. That works for any target, at any size."""
+    global is_rehearsal
+    is_rehearsal = True
+    try:
+        yield
+    finally:
+        is_rehearsal = False
 
 
 class Memory:
@@ -116,6 +129,8 @@ class Program:
         if binding is self._binding:
             return
         sizes = [(buffer, binding.values[slot]) for buffer, slot in self._own]
+        if is_rehearsal:
+            sizes.pop()  # the arena
         if any(buffer.memory is None or buffer.memory.size < size for buffer, size in sizes):
             needed = self._external_bytes + sum(size * buffer.dtype.itemsize for buffer, size in sizes)
             require_memory(needed, self._largest_place)
@@ -159,6 +174,8 @@ class Program:
             refresher()
 
     def run(self) -> None:
+        if is_rehearsal:
+            return
         if self._moves != self._memory.moves:
             self._link()
         for run in self._runs:
