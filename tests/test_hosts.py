@@ -112,7 +112,7 @@ def test_a_read_only_install_with_no_home(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"OMP_NUM_THREADS": 0, "NUMBA_ENABLE_AVX": 0, "NUMBA_DISABLE_JIT": 1, "GLOG_minloglevel": "INFO"},
+        {"OMP_NUM_THREADS": 0, "NUMBA_CPU_NAME": "junk", "NUMBA_DISABLE_JIT": 1, "GLOG_minloglevel": "INFO"},
         {"OMP_NUM_THREADS": "-2,junk", "NUMBA_OPT": 0, "NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": "junk"},
     ],
 )

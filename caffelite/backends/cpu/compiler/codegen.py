@@ -25,6 +25,7 @@ WRITTEN_OUT = {
 
 @cache
 def _architecture() -> Any:
+    llvm.check_jit_execution()  # a hardened app or SELinux may forbid it, which would be a crash later
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(TARGET.triple)
