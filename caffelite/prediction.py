@@ -10,10 +10,11 @@ import numpy as np
 from caffelite.blob import Array, Blob
 from caffelite.data.workers import Workers
 from caffelite.errors import require
-from caffelite.formats.text import PathLike, read_text
+from caffelite.formats.text import PathLike
 from caffelite.layers.base import BaseLayer
 from caffelite.layers.detection.yolo import YoloOutput
 from caffelite.methods.dropout.averaging import ThinnedNets
+from caffelite.methods.record import read_labels as read_labels
 from caffelite.methods.record import record_of
 from caffelite.methods.segmentation import Mask, MaskReader
 from caffelite.net import Net
@@ -33,11 +34,6 @@ class Prediction:
     score: float
     spread: float | None = None  # over thinned nets
     box: tuple[float, ...] | None = None  # left, top, right and bottom, as shares of the image's width and height
-
-
-def read_labels(path: PathLike) -> list[str]:
-    """One class on each line, in the order of the net's outputs."""
-    return [line.strip() for line in read_text(path).rstrip().splitlines()]
 
 
 def detects(net: Net, blob: str | None = None) -> bool:

@@ -59,8 +59,12 @@ def read_antialiased(
     color: bool,
     size_for: Callable[[tuple[int, int]], tuple[int, int]],
     interpolation: str,
+    rough: bool = False,
 ) -> Array:
-    """`resize_antialiased` of `read_image`, to `size_for` its (height, width). A colour photo is never copied whole."""
+    """`resize_antialiased` of `read_image`, to `size_for` its (height, width). A colour photo is never copied whole.
+
+    With `rough`, a large JPEG is decoded at down to an eighth of its size, which is quick but not exact.
+    """
     with located(os.fspath(path)), _decoding():
         data = read_file(path)
         image, orientation = open_image(data)
@@ -68,8 +72,11 @@ def read_antialiased(
             pixels = decode_image(data, color)
             return resize_antialiased(pixels, *size_for(pixels.shape[:2]), interpolation)
         check_size(image.height, image.width)
+        size = size_for(image.size if orientation in range(5, 9) else (image.height, image.width))
+        if rough:
+            image.draft(None, (max(size), max(size)))
         image = image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
-        return _packed(_antialiased(image, *size_for((image.height, image.width)), interpolation), "BGR")
+        return _packed(_antialiased(image, *size, interpolation), "BGR")
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:

@@ -21,7 +21,7 @@ class FoundImage(NamedTuple):
 def find_images(given: Sequence[PathLike], skip: PathLike | None = None) -> list[FoundImage]:
     """Each file itself, and the images below each folder, without hidden ones, reports or the folder `skip`."""
     found = []
-    for path in map(os.fspath, given):
+    for path in (os.fspath(each) for each in given):
         if os.path.isdir(path):
             names = sorted(Path(image).relative_to(path) for image in _below(path, skip and os.path.realpath(skip)))
             require(names, f"there are no images in {path}")

@@ -13,7 +13,7 @@ from caffelite.blob import Array
 from caffelite.errors import CaffeError, located, require
 from caffelite.formats.prototxt import NetFile, write_prototxt
 from caffelite.formats.record import RECORD_LAYER, CarriedRecord, record_comment, record_layer, record_text, shortest
-from caffelite.formats.text import PathLike
+from caffelite.formats.text import PathLike, read_text
 from caffelite.formats.weights import read_weights, write_weights
 from caffelite.net import Net, net_file
 from caffelite.preprocessing import Preprocessing
@@ -27,6 +27,11 @@ class Record:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     labels: Sequence[str] | None = None
     credit: str = ""  # whose work the weights are, and under which licence
+
+
+def read_labels(path: PathLike) -> list[str]:
+    """One class on each line, in the order of the net's outputs."""
+    return [line.strip() for line in read_text(path).rstrip().splitlines()]
 
 
 def save_model(net: Net, model: PathLike, weights: PathLike, record: Record) -> None:

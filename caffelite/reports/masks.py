@@ -70,6 +70,6 @@ def _draw_legend(picture: Image.Image, entries: list[tuple[str, tuple[int, ...]]
     size = max(11, round(max(picture.size) / 50))
     pen, font, line = ImageDraw.Draw(picture), ImageFont.load_default(size), round(1.4 * size)
     for row, (label, colour) in enumerate(entries[: picture.height // 2 // line]):
-        text = " ".join(label.split())
+        text, is_light = " ".join(label.split()), np.dot(colour, (0.3, 0.6, 0.1)) > 128
         pen.rectangle((0, row * line, pen.textlength(text, font) + size, (row + 1) * line), fill=colour)
-        pen.text((size / 2, row * line + size / 10), text, "black", font)
+        pen.text((size / 2, row * line + size / 10), text, "black" if is_light else "white", font)

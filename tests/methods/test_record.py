@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 import caffelite
 from caffelite import CaffeError
 from caffelite.cli import main
+from caffelite.data.images import read_antialiased
 from caffelite.formats.blobs import write_blob
 from caffelite.formats.record import RECORD_LAYER
 from caffelite.methods.record import Record, recall, save_model
@@ -113,7 +114,7 @@ def test_it_outlives_training(scores, extra):
     assert scores(weights=snapshot) == dict(zip(LABELS, (90, 60, 40)))
 
 
-@pytest.mark.parametrize("by_caffe", [True])
+@pytest.mark.parametrize("by_caffe", [False, True])
 def test_it_follows_a_data_layer_that_feeds_the_net_otherwise(scores, by_caffe):
     snapshot = train()
     if by_caffe:
@@ -147,3 +148,9 @@ def test_photos_shrink_as_in_pillow_however_they_are_turned(orientation):
     expected = np.asarray(upright.resize(size, Image.Resampling.BICUBIC).crop(box)).transpose(2, 0, 1)
     for name in ("photo.jpg", "photo.png"):
         assert np.array_equal(Preprocessing(0, 1, True, 20, "bicubic").load(name, (3, 16, 16)), expected)
+
+
+def test_a_rough_reading_is_near_the_exact_one():
+    Image.radial_gradient("L").convert("RGB").save("photo.jpg")
+    exact, rough = (read_antialiased("photo.jpg", True, lambda _: (20, 30), "bicubic", way) for way in (False, True))
+    assert 0 < np.abs(exact.astype(int) - rough).max() < 8

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from caffelite.errors import located, require, suggestion
 from caffelite.formats.atomic import atomic_path, refuse_existing
-from caffelite.formats.text import PathLike, read_text
+from caffelite.formats.text import PathLike
 from caffelite.methods.pretrained import checkpoint
 from caffelite.methods.pretrained.checkpoint import CARD, CONFIG, TENSORS
 from caffelite.methods.pretrained.resnet import DESIGNS, build_resnet
-from caffelite.methods.record import Record, save_model
+from caffelite.methods.record import Record, read_labels, save_model
 
 DEPLOY, WEIGHTS, LABELS, NOTICE = "deploy.prototxt", "weights.caffemodel", "labels.txt", "NOTICE.txt"
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
@@ -70,7 +70,7 @@ def _about_hub(name: str, files: checkpoint.Files) -> tuple[list[str] | None, li
 
 def _about_folder(source: Path) -> tuple[list[str] | None, list[str]]:
     if (source / LABELS).exists():
-        labels: list[str] | None = [line.strip() for line in read_text(source / LABELS).rstrip().splitlines()]
+        labels: list[str] | None = read_labels(source / LABELS)
     else:
         labels = checkpoint.labels_in(checkpoint.read_config(source / CONFIG))
     return labels, [f"Weights: the folder {source.resolve().name}. Licence: {_licence(source / CARD)}."]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,17 +15,29 @@ from caffelite.net import Net
 COUNT = 5
 
 
+class _Step(NamedTuple):
+    result: LayerInstance  # whose top has a weighted layer's activations
+    ends_block: bool  # whether a shortcut has joined by then
+
+
 def default_layers(net: Net) -> list[str]:
     """Up to five convolutions, first to last, on the path that has the most. So none is on a shortcut."""
     for kind in (Trait.WEIGHTED | Trait.SLIDING, Trait.WEIGHTED | Trait.WHOLE_IMAGE):
         path = _longest_path(net, kind)
-        if results := [_result(path[index:]) for index, each in enumerate(path) if kind in each.layer.traits]:
-            # A gate on the channels, as in squeeze and excitation, has convolutions without positions.
-            results = [each for each in results if np.prod(_size(each)) > 1 or each is results[-1]]
-            stage_ends = [own for own, after in pairwise(results[1:]) if _size(own) != _size(after)]
-            chosen = [results[0], *stage_ends, results[-1]] if len(stage_ends) + 2 >= COUNT else results
+        if steps := [_step(path[index:]) for index, each in enumerate(path) if kind in each.layer.traits]:
+            # A classifier, or a gate on the channels, may be a convolution that has no positions.
+            chosen = _landmarks([step for step in steps if np.prod(_size(step.result)) > 1] or steps)
             return [chosen[round(place)].message.name for place in np.linspace(0, len(chosen) - 1, COUNT)]
     return net.outputs
+
+
+def _landmarks(steps: list[_Step]) -> list[LayerInstance]:
+    """The ends of stages, or else of blocks, or else all, whichever are enough. The first and last are among them."""
+    results = [step.result for step in steps]
+    blocks = [step.result for step in steps if step.ends_block or step in (steps[0], steps[-1])]
+    results = blocks if len(blocks) >= COUNT else results
+    ends = [own for own, after in pairwise(results) if _size(own) not in (_size(after), _size(results[0]))]
+    return [results[0], *ends, results[-1]] if len(ends) + 2 >= COUNT else results
 
 
 def default_method(net: Net) -> str:
@@ -52,15 +65,16 @@ def _longest_path(net: Net, kind: Trait) -> list[LayerInstance]:
     return max(paths.values(), key=length)
 
 
-def _result(path: list[LayerInstance]) -> LayerInstance:
-    """The layer whose top has the first one's activations: after its normalisation, a residual sum and a rectifier."""
-    result = path[0]
+def _step(path: list[LayerInstance]) -> _Step:
+    """Follows the first layer through its normalisation, a residual sum and a rectifier."""
+    result, ends_block = path[0], False
     for each in path[1:]:
         traits, goes_on = each.layer.traits, each.tops and each.tops[0].shape == result.tops[0].shape
         if not goes_on or not traits & ALIGNED or traits & (Trait.WEIGHTED | Trait.PROBABILITIES | Trait.GAIN):
             break
+        ends_block |= len(each.bottoms) > 1
         if each.tops[0] is not result.tops[0] and each.message.type != "Split":
             result = each
         if Trait.RECTIFIER in traits:
             break
-    return result
+    return _Step(result, ends_block)

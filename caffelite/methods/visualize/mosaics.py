@@ -19,12 +19,13 @@ LABEL_HEIGHT, MARGIN = 20, 16
 
 
 def tile(pixels: Array, side: int, mark: Array | None = None) -> Array:
-    """Scale bytes of (height, width, 1 or 3) to a tile, with a ring at `mark`. Much enlarged pixels stay sharp."""
+    """Scale bytes of (height, width, 1 or 3) to a tile, with a ring at `mark`. Small ones show pixels sharp."""
     height, width = pixels.shape[:2]
     factor = side / max(height, width)
     size = _scaled(pixels.shape, factor)
     picture = Image.fromarray(np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3))))
-    picture = picture.resize(size, Image.Resampling.NEAREST if factor > 3 else Image.Resampling.LANCZOS)
+    is_sharp = factor >= 1 and side == SMALL_TILE
+    picture = picture.resize(size, Image.Resampling.NEAREST if is_sharp else Image.Resampling.LANCZOS)
     if mark is not None:
         y, x = np.rint(mark * factor).tolist()
         for radius, colour, stroke in ((RING_RADIUS + 1, "black", 3), (RING_RADIUS, "yellow", 1)):
@@ -43,7 +44,9 @@ def reconstruction_tile(planes: Array, side: int, rgb: bool) -> Array:
     """The contrast is set after any shrinking, which averages fine detail towards grey."""
     if (factor := side / max(planes.shape[1:])) < 1:
         size = _scaled(planes.shape[1:], factor)
-        planes = np.stack([Image.fromarray(plane).resize(size, Image.Resampling.LANCZOS) for plane in planes])
+        planes = np.stack(
+            [np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.LANCZOS)) for plane in planes]
+        )
     return tile(signed_pixels(planes, rgb, PERCENTILE), side)
 
 

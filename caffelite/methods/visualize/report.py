@@ -73,7 +73,7 @@ def visualize(
     report.text(
         f"Each channel shows its strongest activations among {len(images):,} images, at most one from each, strongest "
         f"first. On the left are the patches that the units see. On the right is what in them excited the unit, by the "
-        f"{method} method, with zero as grey."
+        f"{method} method, with zero as grey. Tiles are empty where too few images excited a channel."
     )
     _show_filters(report, net, feeder.preprocessing.rgb)
     for number, (name, blob) in enumerate(blobs.items(), 1):
