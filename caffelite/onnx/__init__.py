@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from caffelite.errors import import_extra, require
 from caffelite.formats.atomic import atomic_path, refuse_existing
-from caffelite.formats.prototxt import NetFile
+from caffelite.formats.prototxt import NetFile, write_prototxt
 from caffelite.formats.text import PathLike
-from caffelite.formats.weights import write_weights
 from caffelite.formats.wire import write_pieces
+from caffelite.methods.record import Record, save_model
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import TEST, NetParameter
-
-INPUT_SHAPES = "caffelite.input_shapes"  # in a file's metadata: the sizes that the prototxt gave its dynamic axes
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,16 @@ def import_onnx(
     *,
     inputs: Mapping[str, Sequence[int]] | None = None,
     fork_layers: bool = False,
+    labels: Sequence[str] | None = None,
     verify: bool = True,
     force: bool = False,
+    **images: Any,
 ) -> Imported:
     """Write an ONNX model as `deploy.prototxt` and `weights.caffemodel` in a folder, in BVLC 1.0's layers if they do.
 
     `inputs` gives the sizes of dynamic axes. With `fork_layers`, one layer of a fork is used in place of several of
-    BVLC's. On any error, nothing is written.
+    BVLC's. The net remembers `labels`, and the settings of `Preprocessing` in `images`, such as `mean`, `scale` and
+    `rgb`. On any error, nothing is written.
     """
     import_extra("onnx", "onnx", "Import from ONNX")
     from caffelite.onnx.importing.model import convert, read
@@ -82,10 +84,18 @@ def import_onnx(
     for path in (prototxt, weights):
         refuse_existing(path, force)
     source = read(model, inputs or {})
+    record = source.record
+    if labels is not None or any(own is not None for own in images.values()):
+        known = record or Record()
+        record = Record(known.preprocessing.overridden(**images), labels or known.labels, known.credit)
     converted = convert(source, fork_layers)
     net = build(converted, source.path)
     difference, limits = compare(net, converted, source) if verify else (None, [])
     with atomic_path(prototxt) as temporary:
-        temporary.write_bytes(converted.text(limits).encode())
-        write_weights(weights, converted.message.name, list(zip(converted.message.layer, converted.weights)))
+        if record:
+            save_model(net, temporary, weights, record)
+        else:
+            write_prototxt(converted.message, temporary)
+            net.save(weights)
+        temporary.write_bytes("".join(f"# {line}\n" for line in limits).encode() + temporary.read_bytes())
     return Imported(prototxt, weights, converted.fork_layers, difference, limits)

@@ -197,3 +197,8 @@ def test_the_fork_is_passed_on(export):
     priors = layer("PriorBox", "x x", settings="prior_box_param { min_size: 2 }")
     assert export(priors, "--input", "x=1,3,4,4", "--fork", "textboxes", weights=None)[0] == 0
     assert declared()["y"] == [1, 2, 2 * 4 * 16]
+
+
+def test_noverify_skips_the_check(export):
+    status, text = export(DENSE, "--noverify")
+    assert status == 0 and "unchecked" in text

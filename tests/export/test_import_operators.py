@@ -113,7 +113,8 @@ CASES = [
     case("y = MaxPool <kernel_shape=[3], strides=[2], pads=[1,1]> (x)", LINES),
     case("y = AveragePool <kernel_shape=[2,3,3], strides=[2,2,2], pads=[0,1,1,0,1,1]> (x)", VOLUMES),
     case(
-        "a, i = MaxPool <kernel_shape=[2,2], strides=[2,2]> (x); y = MaxUnpool <kernel_shape=[2,2], strides=[2,2]> (a, i)",
+        "a, i = MaxPool <kernel_shape=[2,2], strides=[2,2]> (x);"
+        "y = MaxUnpool <kernel_shape=[2,2], strides=[2,2]> (a, i)",
         {"x": "N,4,6,8"},
         needs=["Upsample"],
     ),

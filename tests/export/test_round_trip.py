@@ -62,7 +62,8 @@ def test_a_plain_net_comes_back_with_its_layers_and_their_names(tmp_path):
     layer { name: "bn1/scale" type: "Scale" bottom: "c" top: "c" scale_param { bias_term: true } }
     layer { name: "relu1" type: "ReLU" bottom: "c" top: "c" }
     layer { name: "pool1" type: "Pooling" bottom: "c" top: "p" pooling_param { kernel_size: 3 stride: 2 } }
-    layer { name: "pool2" type: "Pooling" bottom: "p" top: "q" pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 } }
+    layer { name: "pool2" type: "Pooling" bottom: "p" top: "q"
+            pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 } }
     layer { name: "pool3" type: "Pooling" bottom: "q" top: "r" pooling_param { pool: AVE global_pooling: true } }
     layer { name: "fc" type: "InnerProduct" bottom: "r" top: "fc" inner_product_param { num_output: 3 } }
     layer { name: "prob" type: "Softmax" bottom: "fc" top: "prob" }
@@ -72,3 +73,15 @@ def test_a_plain_net_comes_back_with_its_layers_and_their_names(tmp_path):
         [(own.name, own.type) for own in net.message.layer[1:]] for net in (message, read_net(result.model))
     )
     assert after == before and not result.limits and not result.fork_layers
+
+
+def test_crops_follow_the_size_after_a_round_trip(tmp_path):
+    text = """
+    layer { name: "a" type: "Pooling" bottom: "x" top: "a" pooling_param { kernel_size: 3 stride: 2 pad: 1 } }
+    layer { name: "b" type: "Pooling" bottom: "x" top: "b" pooling_param { kernel_size: 2 stride: 2 } }
+    layer { name: "c" type: "Crop" bottom: "a" bottom: "b" top: "c" }
+    layer { name: "d" type: "Deconvolution" bottom: "c" top: "d"
+            convolution_param { num_output: 2 kernel_size: 4 stride: 2 } }
+    layer { name: "e" type: "Crop" bottom: "d" bottom: "x" top: "e" crop_param { offset: 1 } }
+    """
+    assert_alike(*there_and_back(text, {"x": (1, 2, 8, 10)}, tmp_path), random_feed({"x": (2, 13, 16)}, 2))

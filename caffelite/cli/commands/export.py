@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, help="the ONNX file to write")
     add_input_flag(parser)
     add_fork_flag(parser)
-    parser.add_argument("--verify", action="store_true", default=True, help="on by default; --noverify skips the check")
+    parser.add_argument("--verify", action="store_true", default=True, help="check the result (the default)")
+    parser.add_argument("--noverify", "--no_verify", dest="verify", action="store_false", help="skip the check")
     add_force(parser)
 
 

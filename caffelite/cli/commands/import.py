@@ -2,9 +2,10 @@
 
 The net uses only the layers of BVLC Caffe 1.0 wherever they can express it, and any other layer is
 named. If ONNX Runtime is installed, the result is first checked against it, at several sizes.
+The net remembers the image flags and the labels that are given here.
 
 Example:
-  caffelite import mobilenet.onnx mobilenet
+  caffelite import mobilenet.onnx mobilenet --rgb --mean 123.675,116.28,103.53 --scale 0.01712,0.01751,0.01743
 """
 
 from __future__ import annotations
@@ -12,9 +13,11 @@ from __future__ import annotations
 import argparse
 
 from caffelite.cli.flags import add_force
+from caffelite.cli.image_flags import add_image_flags, image_settings
 from caffelite.cli.net_flags import add_input_flag
 from caffelite.cli.terminal import notices_only
 from caffelite.onnx import import_onnx
+from caffelite.prediction import read_labels
 from caffelite.support.escaping import printable
 
 
@@ -27,8 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="use one layer of a fork, such as ReLU6 or ShuffleChannel, in place of several of BVLC's",
     )
-    parser.add_argument("--verify", action="store_true", default=True, help="on by default; --noverify skips the check")
+    parser.add_argument("--verify", action="store_true", default=True, help="check the result (the default)")
+    parser.add_argument("--noverify", "--no_verify", dest="verify", action="store_false", help="skip the check")
+    parser.add_argument("--labels", help="a text file with one class on each line, for the net to remember")
     add_force(parser)
+    add_image_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
             fork_layers=args.fork_layers,
             verify=args.verify,
             force=args.force,
+            labels=read_labels(args.labels) if args.labels else None,
+            **image_settings(args),
         )
     print(printable(f"Wrote {result.model} and {result.weights}."))
     if result.fork_layers:

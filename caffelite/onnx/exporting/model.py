@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Mapping
 
 import onnx
@@ -12,8 +11,9 @@ from caffelite.blob import Blob, Shape
 from caffelite.errors import CaffeError, located, require
 from caffelite.ir.sizes import is_open, key
 from caffelite.layers.planned import PlannedLayer
+from caffelite.methods.record import record_of
 from caffelite.net import Net
-from caffelite.onnx import INPUT_SHAPES
+from caffelite.onnx import metadata
 from caffelite.onnx.exporting import (  # noqa: F401  (they register the converters)
     detection,
     elementwise,
@@ -149,5 +149,5 @@ def convert(net: Net, sized: Collection[str] = ()) -> tuple[Graph, onnx.ModelPro
         graph = _trace(net, {axis: size for axis, size in declared.items() if axis not in fixed})
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffelite", producer_version=VERSION)
     model.opset_import.add(domain="", version=OPSET)
-    model.metadata_props.add(key=INPUT_SHAPES, value=json.dumps({name: _declared(net, name) for name in net.inputs}))
+    metadata.note(model, {name: _declared(net, name) for name in net.inputs}, record_of(net))
     return graph, model

@@ -8,7 +8,7 @@ import numpy as np
 
 from caffelite.errors import require
 from caffelite.onnx.importing.arithmetic import add, divide, maximum, minimum, multiply, power, subtract
-from caffelite.onnx.importing.draft import Draft, Top, unless
+from caffelite.onnx.importing.draft import Draft, Top, as_role, unless
 from caffelite.onnx.importing.nodes import Node, converts
 
 SAME_FUNCTION = {
@@ -93,7 +93,7 @@ def _clipped(draft: Draft, x: Top, low: float, high: float) -> Top:
         return y
     if not 0 < high <= NEAR:
         return minimum(draft, y, np.array(high))
-    return subtract(draft, y, draft.add("ReLU", [draft.affine(y, 1, -high)]))  # y less its excess
+    return subtract(draft, y, as_role("excess", draft.add("ReLU", [draft.affine(y, 1, -high)])))
 
 
 @converts("Clip")

@@ -12,7 +12,8 @@ from caffelite.onnx.importing import moving
 from caffelite.onnx.importing.draft import AFFINE, Draft, Top, Value, unless
 from caffelite.onnx.importing.nodes import Node, converts
 
-GIVE_WHOLE_NUMBERS = ("ArgMax", "ArgMin", "TopK", "Mod", "Greater", "Less", "Equal", "Not", "And", "Or", "Cast")
+# The operators that read whole numbers as positions, as Caffe's layers do with floats.
+INDEXING = {"Gather", "ScatterElements", "MaxUnpool"}
 
 
 def _shape(a: Value, b: Value) -> tuple[int, ...]:
@@ -164,14 +165,19 @@ def where(draft: Draft, node: Node) -> Top:
     return moving.expand(draft, add(draft, *terms), shape)
 
 
+def _is_whole(x: Top) -> bool:
+    layer = moving.unshaped(x).layer
+    if layer.type == AFFINE:
+        return not np.any(np.mod(layer.weights, 1)) and _is_whole(layer.bottoms[0])
+    return layer.type == "Threshold" or (layer.type == "ArgMax" and "out_max_val" not in layer.settings)
+
+
 @converts("Cast", "CastLike")
 def cast(draft: Draft, node: Node) -> Top:
-    """Blobs are floats. A cast that would cut fractions off is left to the check, unless it surely does."""
+    """Blobs are floats, so a cast does nothing. It must then cut no fractions off."""
     x, target = node.x, node.get("to", onnx.TensorProto.FLOAT)
     if target == onnx.TensorProto.BOOL and x.layer.type != "Threshold":
         return _unequal(draft, x, np.zeros(()))
-    if onnx.helper.tensor_dtype_to_np_dtype(target).kind in "iu":
-        maker = node.makers[0]
-        is_index = moving.unshaped(x).layer.type in ("Input", "Slice", "Pooling", "Crop", "ArgMax", AFFINE)
-        require(is_index or not maker or maker.operator in GIVE_WHOLE_NUMBERS, "Caffe cannot round to whole numbers")
+    if onnx.helper.tensor_dtype_to_np_dtype(target).kind in "iu" and not _is_whole(x):
+        require(node.readers and node.readers <= INDEXING, "Caffe cannot round to whole numbers")
     return x

@@ -37,6 +37,7 @@ class Layer:
     learns: bool
     scope: str  # the name of the module that it comes from, if the file tells
     tops: list[Top] = field(default_factory=list)
+    role: str = ""  # for its name, where its type would mislead
 
 
 @dataclass
@@ -92,6 +93,11 @@ class Draft:
 
 def _shaped(shape: Shape) -> dict[str, Any]:
     return {"shape": {"dim": list(shape)}}
+
+
+def as_role(role: str, top: Top) -> Top:
+    top.layer.role = role
+    return top
 
 
 def unless(default: Any, value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +17,8 @@ from onnx import helper, inliner, numpy_helper
 from caffelite.blob import Shape
 from caffelite.errors import CaffeError, located, require, suggestion
 from caffelite.formats.text import PathLike
-from caffelite.onnx import INPUT_SHAPES
+from caffelite.methods.record import Record
+from caffelite.onnx import metadata
 from caffelite.onnx.importing import (  # noqa: F401  (they register the converters)
     activations,
     arithmetic,
@@ -53,6 +53,7 @@ class Source:
     path: str
     proto: onnx.ModelProto
     inputs: dict[str, Input]
+    record: Record | None
 
     @property
     def has_open_size(self) -> bool:
@@ -76,9 +77,9 @@ def read(model: PathLike, shapes: Mapping[str, Sequence[int]]) -> Source:
         require(declared, "the model has no input")
         for name in shapes:
             require(name in declared, f'it has no input "{name}", only {list(declared)}.{suggestion(name, declared)}')
-        remembered = json.loads(next((own.value for own in proto.metadata_props if own.key == INPUT_SHAPES), "{}"))
+        remembered, record = metadata.noted(proto)
         inputs = {name: _input(own, shapes.get(name), remembered.get(name)) for name, own in declared.items()}
-    return Source(path, proto, inputs)
+    return Source(path, proto, inputs, record)
 
 
 def _input(info: onnx.ValueInfoProto, given: Sequence[int] | None, remembered: Sequence[int] | None) -> Input:
@@ -148,7 +149,7 @@ class _Walk:
         for proto in _needed(graph):
             with located(f'{self.path}: node "{proto.name or proto.output[0]}" ({proto.op_type})'):
                 inputs = [self.value(name) if name else None for name in proto.input]
-                node = Node(proto, self.opset, inputs, list(map(self.makers.get, proto.input)), self.values)
+                node = Node(proto, self.opset, inputs, list(map(self.makers.get, proto.input)), self.values, graph)
                 self.draft.scope = scope_of(proto)
                 try:
                     outputs = list(self.outputs(node))
@@ -179,7 +180,7 @@ class _Walk:
             return [node.inputs[0].astype(np.float32)]
         if operator not in RANDOM and not any(isinstance(self.values.get(name), Top) for name in _reads(node.proto)):
             return _computed(node)
-        require(operator in CONVERTERS, "Caffe's layers cannot express this operator. Export the net without it")
+        require(operator in CONVERTERS, "Caffe's layers cannot express this operator")
         outputs = CONVERTERS[operator](self.draft, node)
         return [outputs] if isinstance(outputs, (Top, np.ndarray)) else outputs
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from caffelite.blob import Array, Shape
 from caffelite.errors import require
-from caffelite.onnx.importing.draft import Draft, Top, Value, resized, unless
+from caffelite.onnx.importing.draft import Draft, Top, Value, as_role, resized, unless
 
 MOST_PARTS = 8  # that a Slice cuts to reorder them
 LARGEST_MATRIX = 2**24
@@ -144,7 +144,8 @@ def shuffle(draft: Draft, x: Top, groups: int) -> Top:
     """Take one channel from each group in turn."""
     if draft.prefers_forks:
         return draft.add("ShuffleChannel", [x], shuffle_channel_param={"group": groups})
-    return mix(draft, x, 1, np.eye(x.shape[1], dtype=np.float32)[np.arange(x.shape[1]).reshape(groups, -1).T.ravel()])
+    order = np.arange(x.shape[1]).reshape(groups, -1).T.ravel()
+    return as_role("shuffle", mix(draft, x, 1, np.eye(len(order), dtype=np.float32)[order]))
 
 
 def window_settings(kernel: Sequence[int], stride: Sequence[int] = (1,), pad: Sequence[int] = (0,)) -> dict[str, Any]:
@@ -173,7 +174,7 @@ def pad(draft: Draft, x: Top, before: Sequence[int], after: Sequence[int], fill:
     if any(before[2:]) or any(after[2:]):
         taps = np.pad(np.ones((1,) * (x.ndim - 2)), [(max(b - a, 0), max(a - b, 0)) for a, b in widths[2:]])
         size = [length + a + b for length, (a, b) in zip(x.shape[2:], widths[2:])]
-        y = filter_each_channel(draft, "Convolution", x, taps, size, pad=list(map(max, widths[2:])))
+        y = as_role("pad", filter_each_channel(draft, "Convolution", x, taps, size, pad=list(map(max, widths[2:]))))
     for axis, own in enumerate(widths[:2]):
         if any(own):
             y = mix(draft, y, axis, np.pad(np.eye(x.shape[axis]), [own, (0, 0)]))

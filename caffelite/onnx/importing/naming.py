@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from google.protobuf import text_format
 
 from caffelite.blob import Array
 from caffelite.net_spec import Function
@@ -45,9 +44,6 @@ class Converted:
         if any(layer.pooling_param.HasField("round_mode") for layer in self.message.layer):
             kinds.add("Pooling's round_mode")
         return sorted(kinds)
-
-    def text(self, remarks: Sequence[str] = ()) -> str:
-        return "".join(f"# {line}\n" for line in remarks) + text_format.MessageToString(self.message, as_utf8=True)
 
 
 def _plain(name: str) -> str:
@@ -85,11 +81,11 @@ def _layer_names(layers: list[Layer], inputs: Mapping[str, Top]) -> dict[Layer, 
     pool, names = _Names(inputs), {top.layer: name for name, top in inputs.items()}
     for scope, members in itertools.groupby((own for own in layers if own not in names), lambda own: own.scope):
         group = list(members)
-        main, scope = next((own for own in group if own.learns), group[-1]), scope and pool.fresh(scope)
+        main = next((own for own in group if own.learns), group[-1])
         for layer in group:
-            kind = SHORT_NAMES.get(layer.type, layer.type.lower())
+            kind = layer.role or SHORT_NAMES.get(layer.type, layer.type.lower())
             if scope:
-                names[layer] = scope if layer is main else pool.fresh(f"{scope}/{kind}")
+                names[layer] = pool.fresh(scope if layer is main and not layer.role else f"{scope}/{kind}")
             else:
                 names[layer] = pool.fresh(kind, numbered=True)
     return names

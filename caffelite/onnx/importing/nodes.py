@@ -37,6 +37,7 @@ class Node:
     inputs: list[Any]  # each a Top, an array, or None where it is left out
     makers: list[Node | None]  # the node that gave each input
     values: dict[str, Value]  # all that is known so far, which the body of a loop may read
+    graph: onnx.GraphProto
 
     @property
     def operator(self) -> str:
@@ -46,6 +47,19 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         values = {own.name: helper.get_attribute_value(own) for own in self.proto.attribute}
         return {name: own.decode(errors="replace") if isinstance(own, bytes) else own for name, own in values.items()}
+
+    @property
+    def readers(self) -> set[str]:
+        """The operators that read the first output, as it is or reshaped."""
+        names, operators = {self.proto.output[0]}, set()
+        for own in self.graph.node:
+            if names.isdisjoint(own.input):
+                continue
+            if own.op_type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"):
+                names.update(own.output)
+            else:
+                operators.add(own.op_type)
+        return operators
 
     @property
     def x(self) -> Top:

@@ -23,7 +23,7 @@ def _settings(node: Node, weights: list[Array], outputs: int, slides: Sequence[S
         "bias_term": unless(True, len(weights) == 2),
         "group": unless(1, node.get("group", 1)),
         "dilation": unless(1, dilations[0]) if len(set(dilations)) == 1 else dilations,
-        "weight_filler": {"type": "msra"},
+        "weight_filler": {"type": "msra"} if len(slides) < 3 else None,  # beyond 4 axes, it stops Caffe 1.0
         **moving.window_settings(weights[0].shape[2:], [own.stride for own in slides], [own.before for own in slides]),
     }
 

@@ -8,7 +8,7 @@ from caffelite.blob import Array
 from caffelite.errors import require
 from caffelite.onnx.importing import moving
 from caffelite.onnx.importing.arithmetic import divide
-from caffelite.onnx.importing.draft import Draft, Top
+from caffelite.onnx.importing.draft import Draft, Top, as_role
 from caffelite.onnx.importing.nodes import Node, converts
 
 ROUNDINGS = {
@@ -104,5 +104,5 @@ def resize(draft: Draft, node: Node) -> Top:
         if y := _deconvolved(draft, x, [matrices.get(axis, np.eye(shape[axis])) for axis in (2, 3)]):
             return y
     for axis, matrix in matrices.items():
-        x = moving.mix(draft, x, axis, matrix)
+        x = as_role("resize", moving.mix(draft, x, axis, matrix))
     return x

@@ -11,6 +11,7 @@ from caffelite.onnx.importing import moving
 from caffelite.onnx.importing.choosing import unpool
 from caffelite.onnx.importing.draft import Draft, Top, resized, unless
 from caffelite.onnx.importing.nodes import Node, converts
+from caffelite.onnx.importing.windows import cropped, padding, read_slides, slid_size
 
 
 @converts("Reshape")
@@ -72,17 +73,26 @@ def split(draft: Draft, node: Node) -> list[Top]:
     return moving.split(draft, node.x, axis, node.get("split", equal, 1))
 
 
+def _crop(draft: Draft, node: Node, rows: range, columns: range) -> Top | None:
+    """A Crop that follows the input's size. What it follows is a guess, which the check tries at other sizes."""
+    x, size, offsets = node.x, (len(rows), len(columns)), [rows.start, columns.start]
+    if pool := node.behind("MaxPool"):  # Caffe's pooling, cut to the size that rounding down gives
+        slides = [own._replace(after=own.before) for own in read_slides(pool, pool.get("kernel_shape"))]
+        if slid_size(pool.x, slides) == size:
+            return cropped(draft, x, offsets, pool.x, slides)
+    alike = [top for layer in draft.layers for top in layer.tops if top.shape[2:] == size and top is not x]
+    return draft.add("Crop", [x, alike[-1]], x.shape[:2] + size, offset=offsets) if alike else None
+
+
 @converts("Slice")
 def slice_(draft: Draft, node: Node) -> Top:
     y, starts, ends = node.x, node.get("starts", slot=1), node.get("ends", slot=2)
     bounds = zip(node.axes(3, range(len(starts))), starts, ends, node.get("steps", [1] * len(starts), 4))
     picks = {axis: range(y.shape[axis])[start:end:step] for axis, start, end, step in bounds}
-    if draft.has_open_size and sorted(picks) == [2, 3] and node.makers[2] and node.makers[2].operator != "Constant":
-        # The ends are computed, most likely from the size of the last image that is as large as the result.
-        size = len(picks[2]), len(picks[3])
-        alike = [top for layer in draft.layers for top in layer.tops if top.shape[2:] == size and top is not y]
-        if alike and y.ndim == 4 and picks[2].step == picks[3].step == 1:
-            return draft.add("Crop", [y, alike[-1]], y.shape[:2] + size, offset=[picks[2].start, picks[3].start])
+    is_window = y.ndim == 4 and sorted(picks) == [2, 3] and picks[2].step == picks[3].step == 1
+    has_computed_ends = node.input(2) is not None and node.makers[2] and not node.behind("Constant", slot=2)
+    if draft.has_open_size and is_window and has_computed_ends and (crop := _crop(draft, node, picks[2], picks[3])):
+        return crop
     for axis, own in picks.items():
         is_reversal = own == range(y.shape[axis])[::-1]
         y = moving.reverse(draft, y, axis) if is_reversal else moving.take(draft, y, axis, own)
@@ -116,13 +126,6 @@ def tile(draft: Draft, node: Node) -> Top:
 @converts("Expand")
 def expand(draft: Draft, node: Node) -> Top:
     return moving.expand(draft, node.x, np.broadcast_shapes(node.x.shape, tuple(node.get("shape", slot=1))))
-
-
-def padding(node: Node) -> tuple[list[int], list[int], float]:
-    """What a Pad node adds before and after each axis, and with which value."""
-    widths = np.zeros((2, node.x.ndim), int)
-    widths[:, node.axes(3, range(node.x.ndim))] = np.reshape(node.get("pads", slot=1), (2, -1))
-    return widths[0].tolist(), widths[1].tolist(), node.number("value", 0.0, 2)
 
 
 @converts("Pad")

@@ -116,4 +116,6 @@ def compare(net: Net, converted: Converted, source: Source) -> tuple[float | Non
             limits.append(FIXED_SIZE)
         elif not (check.follows({2: 13, 3: 18, 4: 7}) and check.follows({2: 8, 3: 3, 4: 2})):
             limits.append(SOME_SIZES)
+    for name, shape in shapes.items():
+        net.blobs[name].reshape(*shape)
     return difference, limits

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from caffelite.blob import Shape
 from caffelite.errors import require
 from caffelite.ir import Window
 from caffelite.layers.pooling import pooled_size
 from caffelite.onnx.importing import moving
-from caffelite.onnx.importing.draft import Draft, Top, unless
+from caffelite.onnx.importing.draft import Draft, Top, as_role, unless
 from caffelite.onnx.importing.nodes import Node
-from caffelite.onnx.importing.shaping import padding
 
 
 class Slide(NamedTuple):
@@ -44,6 +45,13 @@ def halves(total: int, mode: str) -> tuple[int, int]:
     return (total // 2, total - total // 2) if mode == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
+def padding(node: Node) -> tuple[list[int], list[int], float]:
+    """What a Pad node adds before and after each axis, and with which value."""
+    widths = np.zeros((2, node.x.ndim), int)
+    widths[:, node.axes(3, range(node.x.ndim))] = np.reshape(node.get("pads", slot=1), (2, -1))
+    return widths[0].tolist(), widths[1].tolist(), node.number("value", 0.0, 2)
+
+
 def with_earlier_padding(node: Node, slides: list[Slide], accepts: Callable[[float], bool]) -> tuple[Top, list[Slide]]:
     """The node's input and slides, which take over the work of a Pad before it if they accept its value."""
     if (pad := node.behind("Pad")) and pad.get("mode", "constant") == "constant":
@@ -73,7 +81,7 @@ def cropped(draft: Draft, y: Top, offsets: Sequence[int], x: Top, slides: Sequen
     window = Window(tuple(own + 2 * more for own, more in zip(kernel, pad)), tuple(stride), tuple(pad), (1,) * len(pad))
     if x.ndim == 4 and pooled_size(x.shape[2:], window) == size:
         model = draft.add("Pooling", [x], x.shape[:2] + size, **moving.window_settings(*window[:3]))
-        return draft.add("Crop", [y, model], y.shape[:2] + size, offset=unless([0, 0], list(offsets)))
+        return draft.add("Crop", [y, as_role("size", model)], y.shape[:2] + size, offset=unless([0, 0], list(offsets)))
     for axis, (start, length) in enumerate(zip(offsets, size), 2):
         y = moving.narrow(draft, y, axis, start, length)
     return y
