@@ -88,12 +88,12 @@ def _input(info: onnx.ValueInfoProto, given: Sequence[int] | None, remembered: S
     remedy = f"give its shape, as in --input {name}=1,3,224,224"
     require(given or tensor.HasField("shape"), f'the input "{name}" has no declared shape; {remedy}')
     sizes = [max(own.dim_value, 0) for own in tensor.shape.dim] if tensor.HasField("shape") else [0] * len(given or ())
-    dynamic, shape = [axis for axis, size in enumerate(sizes) if not size], given or remembered
+    dynamic, shape = [axis for axis, size in enumerate(sizes) if not size], given or remembered or ()
     if given:
         fits = len(given) == len(sizes) and all(size in (0, own) for size, own in zip(sizes, given))
         pattern = ",".join(str(size or "any") for size in sizes)
         require(fits and min(given) > 0, f'the input "{name}" has the shape {pattern}, which {tuple(given)} is not')
-    elif not shape or len(shape) != len(sizes):
+    elif len(shape) != len(sizes):
         is_image = len(sizes) == 4 and sizes[1] > 0
         require(is_image or dynamic in ([], [0]), f'the input "{name}" has the dynamic axes {dynamic}; {remedy}')
         shape = [size or (USUAL_SIZE if axis else 1) for axis, size in enumerate(sizes)]

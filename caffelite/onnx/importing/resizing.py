@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from caffelite.blob import Array
@@ -11,7 +13,7 @@ from caffelite.onnx.importing.arithmetic import divide
 from caffelite.onnx.importing.draft import Draft, Top, as_role
 from caffelite.onnx.importing.nodes import Node, converts
 
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),

@@ -151,7 +151,7 @@ def blocks(draft: Draft, node: Node) -> Top:
         channels //= side**2
         kind, shape = "Deconvolution", (count, channels, height * side, width * side)
     if node.get("mode") == "CRD":
-        filters = np.tile(np.eye(side**2), (channels, 1)).reshape(-1, 1, side, side)
+        filters = np.tile(np.eye(side**2, dtype=np.float32), (channels, 1)).reshape(-1, 1, side, side)
         settings["group"] = unless(1, channels)
     else:
         filters = np.eye(channels * side**2, dtype=np.float32).reshape(-1, side, side, channels).transpose(0, 3, 1, 2)

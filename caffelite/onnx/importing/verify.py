@@ -16,7 +16,15 @@ from caffelite.onnx.importing.naming import Converted
 from caffelite.onnx.runtime import Values
 from caffelite.proto.caffe_pb2 import TEST
 
-INDEX_SLOTS = {"Embed": 0, "BatchReindex": 1, "Upsample": 1, "LSTM": 1, "RNN": 1, "ROIPooling": 1}
+# The bottoms that take whole numbers, each with a bound below which all are valid.
+INDICES = {
+    "Embed": (0, 2),
+    "LSTM": (1, 2),
+    "RNN": (1, 2),
+    "BatchReindex": (1, 1),
+    "Upsample": (1, 1),
+    "ROIPooling": (1, 1),
+}
 CHOOSING = ("ArgMax", "Threshold", "CTCGreedyDecoder")
 FLIPPED = 0.01  # the share of an output that near ties may change, in a net that chooses
 FIXED_BATCH = "Keep the batch size: at another, the net fails or differs from the model."
@@ -41,19 +49,23 @@ class _Check:
         self.states = [(instance.layer, instance.layer.get_state()) for instance in net.engine.instances]
         chooses = any(own.type in CHOOSING or (own.type == "Pooling" and own.top[1:]) for own in layers)
         self.outliers = FLIPPED * chooses
-        self.indices: set[str] = set()
+        self.bounds = {
+            name: 256 if own.dtype == np.uint8 else 2 for name, own in self.inputs.items() if own.dtype.kind != "f"
+        }
         for own in reversed(layers):
-            if own.type in INDEX_SLOTS:
-                self.indices.update(own.bottom[INDEX_SLOTS[own.type] :][:1])
-            elif own.type in ("Reshape", "Flatten") and own.top[0] in self.indices:
-                self.indices.update(own.bottom)
+            slot, bound = INDICES.get(own.type, (0, 0))
+            if own.type in ("Reshape", "Flatten"):
+                bound = self.bounds.get(own.top[0], 0)
+            if bound:
+                self.bounds.update(dict.fromkeys(own.bottom[slot : slot + 1], bound))
 
     def example(self, shapes: Mapping[str, Shape]) -> tuple[Values, Values]:
         """Random inputs, and the model's outputs. A model that is undefined below 0 gets no such values."""
         feed = {}
         for name, own in self.inputs.items():
-            is_real = own.dtype.kind == "f" and name not in self.indices
-            feed[name] = np.asarray(self.random.normal(0, is_real, shapes[name]), own.dtype)
+            bound, shape = self.bounds.get(name), shapes[name]
+            values = self.random.integers(bound, size=shape) if bound else self.random.normal(size=shape)
+            feed[name] = np.asarray(values, own.dtype)
         outputs = self.run(feed)
         if not all(np.isfinite(own).all() for own in outputs.values()):
             feed = {name: np.abs(values) for name, values in feed.items()}
