@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -40,7 +40,8 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not (self.is_brief and _is_routine(record) and notebook_shell()):
-            print(self.format(record), file=sys.stderr, flush=True)
+            with suppress(OSError):  # Ctrl-C also ends a `tee` that reads the log, and the snapshot is still to come
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _make_printable(record: logging.LogRecord) -> bool:

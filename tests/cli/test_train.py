@@ -132,3 +132,12 @@ def test_several_gpus_train_on_all_their_batches():
         layers = read_weights("saved/tiny_iter_12.caffemodel")
         results.append(next(layer.blobs[0].values.copy() for layer in layers if layer.name == "out"))
     assert results[0] == pytest.approx(results[1], abs=1e-6)
+
+
+def test_training_outlives_the_reader_of_its_log(monkeypatch):
+    def refuse(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stderr, "write", refuse)
+    assert main(["train", "-solver", write_run()]) == 0
+    assert snapshot_iterations() == [4, 8, 12]
