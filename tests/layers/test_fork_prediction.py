@@ -166,3 +166,11 @@ def test_each_image_of_a_batch_gets_its_own_boxes(kind, settings, inputs):
 def test_refusals_name_the_layer(kind, settings, bottoms, message):
     with pytest.raises(CaffeError, match=f'layer "l".*{message}'):
         build(layer(kind, bottoms, "y", settings), x=X, r=np.zeros((1, 5)))
+
+
+@pytest.mark.parametrize(("width", "limit", "classes"), [(0, 0.5, [2]), (0, 1.5, [2, 3, 1]), (-200, 0.5, [2, 3, 1])])
+def test_a_yolo_box_suppresses_its_other_classes_if_it_overlaps_itself(width, limit, classes):
+    settings = YOLO.replace("num_classes: 1", f"num_classes: 3 nms_threshold: {limit}")
+    text = layer("Yolov3DetectionOutput", settings=f"yolov3_detection_output_param {{ {settings} }}")
+    net = build(text, x=np.reshape([0, 0, width, 0, 3, 1, 2, 2], (1, 8, 1, 1)))
+    assert net.forward()["y"][0, 0, :, 1].tolist() == classes

@@ -109,8 +109,14 @@ class ROIPooling(_RegionPooling):
         return [dx, plan.full(tensors.bottoms[1].shape, 0)]
 
 
+def _table_for(images: Array) -> Array:
+    """Zeros for [N, H, W, ...], with one more row and column."""
+    count, height, width, *rest = images.shape
+    return np.zeros((count, height + 1, width + 1, *rest))
+
+
 def _accumulate(table: Array) -> None:
-    """Turn [N, H, W, C] into its sums from the top left corner. Whole rows at a time are faster than `cumsum`."""
+    """Turn [N, H, W, ...] into its sums from the top left corner. Whole rows at a time are faster than `cumsum`."""
     for lines in (table.swapaxes(0, 1), table.swapaxes(0, 2)):
         for before, line in itertools.pairwise(lines):
             line += before
@@ -145,37 +151,49 @@ class PSROIPooling(_RegionPooling):
         starts, ends = (own.clip(0, length).astype(np.intp) for own in (np.floor(edges[:, :-1]), np.ceil(edges[:, 1:])))
         return starts, ends
 
-    def _corners(self, shape: Shape, regions: Array) -> Iterator[tuple[Array, Array]]:
-        """For each corner, the flat places in a table [N, H + 1, W + 1, C], shaped like the top, and their weights."""
-        count, channels, height, width = shape
+    def _corners(self, shape: Shape, regions: Array) -> tuple[list[Array], Array]:
+        """Each bin's four rows of the table, the two that are added first, and one over its area. All are [bins]."""
+        count, height, width, bins, _ = shape
         images = class_indices(regions[:, 0], count, what="image index")[:, None]
         left, top, right, bottom = _rounded(regions[:, 1:]).T
         rows, columns = self._edges(top, bottom, height), self._edges(left, right, width)
-        areas = (rows[1] - rows[0])[:, None, :, None] * (columns[1] - columns[0])[:, None, None]
-        shares, own = (areas > 0) / np.maximum(areas, 1), np.arange(channels).reshape(self.outputs, *self.size)
-        for down, across in itertools.product((0, 1), repeat=2):
+        areas = ((rows[1] - rows[0])[:, :, None] * (columns[1] - columns[0])[:, None]).ravel()
+        own, places = np.arange(bins).reshape(self.size), []
+        for down, across in ((0, 0), (1, 1), (0, 1), (1, 0)):
             pixels = ((images * (height + 1) + rows[down]) * (width + 1))[:, :, None] + columns[across][:, None]
-            yield pixels[:, None] * channels + own, shares if down == across else -shares
+            places.append((pixels * bins + own).ravel())
+        return places, (areas > 0) / np.maximum(areas, 1)
+
+    def _by_bin(self, images: Array) -> Array:
+        """[N, H, W, bins, outputs], so that a bin's outputs are read and written together."""
+        count, _, height, width = images.shape
+        return images.reshape(count, self.outputs, math.prod(self.size), height, width).transpose(0, 3, 4, 2, 1)
 
     def forward(self, plan: Plan, tensors: LayerTensors[Tensor]) -> Sequence[Tensor]:
         def pool(x: Array, regions: Array, y: Array) -> None:
-            table = np.zeros((len(x), x.shape[2] + 1, x.shape[3] + 1, x.shape[1]))
-            table[:, 1:, 1:] = x.transpose(0, 2, 3, 1)
+            table = _table_for(x := self._by_bin(x))
+            table[:, 1:, 1:] = x
             _accumulate(table)
-            y[...] = sum(table.take(places) * weights for places, weights in self._corners(x.shape, regions))
+            places, shares = self._corners(x.shape, regions)
+            sums, *others = (table.reshape(-1, self.outputs).take(each, 0) for each in places)
+            for combine, other in zip((np.add, np.subtract, np.subtract), others):
+                combine(sums, other, out=sums)
+            np.multiply(sums, shares[:, None], out=_pixels(y), casting="same_kind")
 
-        y = Tensor.empty(tensors.top_shapes[0])
+        y = Tensor.empty(tensors.top_shapes[0], channels_last(4))
         tensors.saved = plan.reshape(tensors.bottoms[1], (y.shape[0], 5))
         plan.host(pool, [plan.channels_last(tensors.bottoms[0]), tensors.saved], [y])
         return [y]
 
     def backward(self, plan: Plan, tensors: LayerTensors[Tensor], diffs: list[Tensor]) -> Gradients:
         def spread(regions: Array, dy: Array, dx: Array) -> None:
-            table = np.zeros((len(dx), dx.shape[2] + 1, dx.shape[3] + 1, dx.shape[1]))
-            for places, weights in self._corners(dx.shape, regions):
-                np.add.at(table.reshape(-1), places.ravel(), (dy * weights).ravel())
+            table = _table_for(dx := self._by_bin(dx))
+            places, shares = self._corners(dx.shape, regions)
+            parts, outputs = (_pixels(dy) * shares[:, None]).ravel(), np.arange(self.outputs)
+            for combine, rows in zip((np.add, np.add, np.subtract, np.subtract), places):
+                combine.at(table.reshape(-1), (rows[:, None] * self.outputs + outputs).ravel(), parts)
             _accumulate(table)
-            dx[...] = table[:, :-1, :-1].transpose(0, 3, 1, 2)
+            dx[...] = table[:, :-1, :-1]
 
         dx = Tensor.empty(tensors.bottoms[0].shape, channels_last(4))
         plan.host(spread, [tensors.saved, diffs[0]], [dx])

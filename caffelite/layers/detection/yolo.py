@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelite.blob import Array, BlobVec
+from caffelite.data.boxes import areas
 from caffelite.errors import require
 from caffelite.layers.base import MANY, EagerLayer, overwrite, register
 from caffelite.layers.detection.suppression import suppress
 from caffelite.layers.traits import Trait
 from caffelite.proto.caffe_pb2 import LayerParameter, YoloDetectionOutputParameter, Yolov3DetectionOutputParameter
+
+LIMITS = np.finfo(np.float32)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -28,7 +31,7 @@ class YoloOutput(EagerLayer):
     settings: YoloDetectionOutputParameter | Yolov3DetectionOutputParameter
     anchors: Sequence[Array]  # for each bottom, [anchors, 2]: widths and heights in its cells
 
-    def chosen(self, objectness: Array, classes: Array) -> tuple[Array, Array, Array]:
+    def chosen(self, objectness: Array, classes: Array, corners: Array) -> tuple[Array, Array, Array]:
         """From a row of class values for each box: the boxes, classes and scores that pass the threshold."""
         raise NotImplementedError
 
@@ -61,12 +64,13 @@ class YoloOutput(EagerLayer):
         cells = grid.reshape(len(anchors), 5 + self.settings.num_classes, height, width).transpose(2, 3, 0, 1)
         objectness = _sigmoid(cells[..., 4])
         places = np.nonzero(objectness >= self.settings.confidence_threshold)  # no score is above its objectness
-        boxes, classes, scores = self.chosen(objectness[places], cells[places][:, 5:])
-        row, column, anchor = (own[boxes] for own in places)
-        offsets, size = cells[row, column, anchor, :4].T, np.array([[width], [height]], np.float32)
-        centres = (np.array([column, row], np.float32) + _sigmoid(offsets[:2])) / size
-        halves = np.exp(offsets[2:]) * anchors[anchor].T / (2 * size)
-        return np.vstack([classes + 1, scores, centres - halves, centres + halves]).astype(np.float32)
+        row, column, anchor = places
+        values, size = cells[places], np.array([[width], [height]], np.float32)
+        centres = (np.array([column, row], np.float32) + _sigmoid(values.T[:2])) / size
+        halves = np.exp(values.T[2:4]) * anchors[anchor].T / (2 * size)
+        corners = np.vstack([centres - halves, centres + halves])
+        boxes, classes, scores = self.chosen(objectness[places], values[:, 5:], corners)
+        return np.vstack([classes + 1, scores, corners[:, boxes]]).astype(np.float32)
 
     def _detect(self, image: int, grids: Sequence[Array]) -> Array:
         found = np.hstack(list(map(self._candidates, grids, self.anchors)))
@@ -106,7 +110,7 @@ class YoloDetectionOutput(YoloOutput):
         require(len(sizes) >= settings.num_box, f"num_box is {settings.num_box}, but biases has {len(sizes)} anchors")
         self.anchors = [sizes[: settings.num_box]] * len(message.bottom)
 
-    def chosen(self, objectness: Array, classes: Array) -> tuple[Array, Array, Array]:
+    def chosen(self, objectness: Array, classes: Array, corners: Array) -> tuple[Array, Array, Array]:
         scores = objectness / np.exp(classes - classes.max(1, keepdims=True)).sum(1)
         boxes = np.flatnonzero(scores >= self.settings.confidence_threshold)
         return boxes, classes[boxes].argmax(1), scores[boxes]
@@ -133,7 +137,12 @@ class Yolov3DetectionOutput(YoloOutput):
         masks = np.array(settings.mask[: count * group]).reshape(count, group)[:, : settings.num_box]
         self.anchors = [sizes[mask] / np.float32(stride) for mask, stride in zip(masks, strides)]
 
-    def chosen(self, objectness: Array, classes: Array) -> tuple[Array, Array, Array]:
+    def chosen(self, objectness: Array, classes: Array, corners: Array) -> tuple[Array, Array, Array]:
         scores = _sigmoid(classes) * objectness[:, None]
-        boxes, labels = np.nonzero(scores > self.settings.confidence_threshold)
+        # A box with an area suppresses its own other classes, so they need not be compared with all other boxes.
+        area = areas(corners)
+        has_one_class = (area >= LIMITS.tiny) & (area <= LIMITS.max / 2) & (self.settings.nms_threshold <= 1)
+        passes = scores > self.settings.confidence_threshold
+        is_best = np.arange(scores.shape[1]) == np.where(passes, scores, -1).argmax(1, keepdims=True)
+        boxes, labels = np.nonzero(passes & (is_best | ~has_one_class[:, None]))
         return boxes, labels, scores[boxes, labels]
