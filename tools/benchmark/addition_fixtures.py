@@ -96,6 +96,7 @@ def _detections(data):
     offsets, scores, priors = _heads(data)
     scores = L.Flatten(L.Softmax(L.Reshape(scores, shape={"dim": [0, -1, SSD_CLASSES]}), axis=2))
     settings = {"num_classes": SSD_CLASSES, "code_type": P.PriorBox.CENTER_SIZE, "keep_top_k": 100}
+    settings |= {"share_location": True, "background_label_id": 0}  # OpenCV has no defaults
     suppression = {"confidence_threshold": 0.25, "nms_param": {"nms_threshold": 0.45, "top_k": 100}}
     return L.DetectionOutput(offsets, scores, priors, detection_output_param=settings | suppression)
 

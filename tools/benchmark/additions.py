@@ -164,7 +164,7 @@ def sized(make, row):
     return *fork_layers.LAYERS[row][:2], partial(make, row)
 
 
-TESTED = "test_iter: 1 test_interval: 1 "
+BEST_EACH_STEP = 'test_iter: 1 test_interval: 1 keep_best: "loss"'
 # Each has the small input's size, its unit, and a function from a size to the engines' jobs.
 ROWS = {
     **{f"layer {row}": sized(layer, row) for row in fork_layers.TRAINED | fork_layers.FORWARD_ONLY},
@@ -173,7 +173,7 @@ ROWS = {
     "solver AdamW": (1, "M weights", adamw),
     "solver cosine": (10, "steps", partial(setting, 'lr_policy: "cosine" warmup_iter: 5', "")),
     "solver plateau": (10, "steps", partial(setting, 'lr_policy: "plateau" gamma: 0.5 plateau_winsize: 9', "")),
-    "solver keep_best": (10, "steps", partial(setting, TESTED + 'keep_best: "loss"', TESTED)),
+    "solver keep_best": (10, "steps", lambda n: alone(setting(BEST_EACH_STEP, "", n))),
     "bf16 pycaffe": (1, "images", partial(bf16, "pycaffe")),
     "bf16 dnn": (1, "images", partial(bf16, "dnn")),
     "bf16 solver": (2, "steps", partial(bf16, "solver")),

@@ -123,7 +123,7 @@ FORWARD_ONLY = {
         lambda n: [regions(n), random.random((n, 1, 1, 1)), labels(21, n, 1, 1, 1), noise(n, 8, 1, 1)],
     ),
     "CTCGreedyDecoder": (40, "steps", "", lambda n: [noise(n, 32, 37)]),
-    "LabelsequenceAccuracy": on_text(),
+    "LabelsequenceAccuracy": (40, "steps", "", lambda n: [noise(32, n, 37), 1 + labels(36, 32, 8)]),
     "SegAccuracy": on_masks(),
     "Proposal": (256, "cells", "proposal_param { ratio: [0.5, 1, 2] scale: [2, 4, 8] }", proposal_inputs),
     "YoloDetectionOutput": on_grid(f"yolo_detection_output_param {{ {ANCHORS} }}"),
@@ -142,7 +142,7 @@ OF_SSD = {
         2000,
         "priors",
         "detection_output_param { num_classes: 21 code_type: CENTER_SIZE keep_top_k: 200 confidence_threshold: 0.01 "
-        "nms_param { nms_threshold: 0.45 top_k: 400 } }",
+        "share_location: true background_label_id: 0 nms_param { nms_threshold: 0.45 top_k: 400 } }",
         lambda n: [noise(1, 4 * n), probabilities(n, 21), priors(n)],
     ),
     "DetectionEvaluate": (

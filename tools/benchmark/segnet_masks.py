@@ -2,8 +2,8 @@
 
     segnet_masks.py MODELS [--iterations N]
 
-MODELS is the folder of that name in github.com/alexgkendall/SegNet-Tutorial. Only paths and the schedule are changed.
-The training net is also what is scored, so its BN layers use the statistics of each batch.
+MODELS is the folder of that name in github.com/alexgkendall/SegNet-Tutorial. Only paths, classes and the schedule
+are changed. The training net is also what is scored, so its BN layers use the statistics of each batch.
 """
 
 import argparse
@@ -18,8 +18,8 @@ from PIL import Image
 
 import caffelite
 
-HEIGHT, WIDTH, CLASSES, BATCH, TEST_IMAGES = 40, 48, 11, 4, 48
-COLOURS = np.array([(r, g, b) for r in (40, 200) for g in (30, 120, 220) for b in (40, 200)])[:CLASSES]
+HEIGHT, WIDTH, CLASSES, BATCH, TEST_IMAGES = 40, 48, 4, 4, 48
+COLOURS = np.array([(210, 60, 50), (60, 200, 70), (70, 90, 220), (200, 200, 190)])
 
 
 def write_set(name, count, seed):
@@ -36,7 +36,8 @@ def write_set(name, count, seed):
 
 
 def write_files(models, iterations):
-    net = (models / "segnet_basic_train.prototxt").read_text()
+    net = (models / "segnet_basic_train.prototxt").read_text().replace("num_output: 11", f"num_output: {CLASSES}")
+    net = re.sub(r"(\s*class_weighting: \S+)+", f" class_weighting: {[1] * CLASSES}", net)  # all are equally common
     for name in ("train", "test"):
         Path(f"{name}.prototxt").write_text(net.replace("/SegNet/CamVid/train.txt", f"{name}.txt"))
     solver = (models / "segnet_basic_solver.prototxt").read_text()
@@ -58,7 +59,7 @@ def mean_iou(net):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=lambda text: Path(text).resolve(), metavar="MODELS")
-    parser.add_argument("--iterations", type=int, default=600)
+    parser.add_argument("--iterations", type=int, default=400)
     args = parser.parse_args()
     caffelite.init_log(2)
     caffelite.set_random_seed(0)
