@@ -78,8 +78,9 @@ def test_layers_are_named_after_their_modules(name, scopes, expected):
 
 
 def test_no_layer_overwrites_what_caffes_backward_pass_reads(run):
-    run(model("a = Sigmoid(x); b = Neg(a); c = Relu(b); d = Neg(c); e = Tanh(d); y = Add(d, e)"))
-    assert [own.top == own.bottom for own in layers()[1:]] == [False, False, True, False, False, False]
+    body = "a = Sigmoid(x); b = Mul(a, s); c = Relu(b); d = Mul(c, s); e = Tanh(d); f = Add(d, e); y = Neg(f)"
+    run(model(body, s=(4, 1, 1)))
+    assert [own.top == own.bottom for own in layers()[1:]] == [False, False, True, False, False, False, False]
 
 
 def test_only_the_models_own_weights_learn(run):

@@ -143,6 +143,8 @@ CASES = [
     case("s = Shape <end=1> (x); t = Concat <axis=0> (s, c); y = Reshape(x, t)", c=[-1, 8]),
     case("a, y, z = Split <axis=1> (x, s)", s=[1, 2, 1], outputs="y z"),
     case("y, z = Split <axis=2, num_outputs=2> (x)", outputs="y z", opset=18),
+    case("a = SplitToSequence <axis=1> (x, s); y = SequenceAt(a, i)", s=3, i=1),
+    case("a = SplitToSequence <axis=2, keepdims=0> (x); y = SequenceAt(a, i)", i=-2),
     case("y = Concat <axis=-1> (x, x)"),
     case("y = Slice <starts=[1,-3], ends=[3,99], axes=[1,3]> (x)", opset=9),
     *(

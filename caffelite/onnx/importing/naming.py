@@ -24,6 +24,7 @@ BVLC_LAYERS = (
     "Pooling", "Power", "RNN", "ReLU", "Reduction", "Reshape", "Scale", "Sigmoid", "Silence", "Slice", "Softmax",
     "Split", "TanH", "Threshold", "Tile",
 )  # fmt: skip
+IN_PLACE = ("BatchNorm", "Scale", "Bias", "ReLU", "PReLU", "Sigmoid", "TanH")  # Power's gradient would be wrong
 SHORT_NAMES = {
     "Convolution": "conv",
     "Deconvolution": "deconv",
@@ -102,8 +103,8 @@ def _may_overwrite(layer: Layer) -> bool:
     if len(layer.bottoms) != 1:
         return False
     last, slope = layer.bottoms[0].layer, layer.settings.get("negative_slope", 0)
-    needs_only_its_top = _is_linear(layer) or (layer.type in ("ReLU", "PReLU", "Sigmoid", "TanH") and slope >= 0)
-    return needs_only_its_top and (last.type in PRODUCTS or _is_linear(last))
+    works_in_place = layer.type in IN_PLACE and slope >= 0
+    return works_in_place and (last.type in PRODUCTS or _is_linear(last))
 
 
 def named(name: str, layers: list[Layer], inputs: Mapping[str, Top], outputs: Mapping[str, Top]) -> Converted:

@@ -64,13 +64,34 @@ def concat(draft: Draft, node: Node) -> Top:
     return moving.join(draft, parts, axis)
 
 
+def _parts(length: int, part: int) -> list[int]:
+    return [min(part, length - start) for start in range(0, length, part)]
+
+
 @converts("Split")
 def split(draft: Draft, node: Node) -> list[Top]:
     axis = node.axis(0)
     length = node.x.shape[axis]
-    part = -(-length // len(node.proto.output))
-    equal = [min(part, length - start) for start in range(0, length, part)]
+    equal = _parts(length, -(-length // len(node.proto.output)))
     return moving.split(draft, node.x, axis, node.get("split", equal, 1))
+
+
+@converts("SplitToSequence")
+def split_to_sequence(draft: Draft, node: Node) -> Top:
+    """The blob stays whole until a SequenceAt asks for a part."""
+    return node.x
+
+
+@converts("SequenceAt")
+def sequence_at(draft: Draft, node: Node) -> Top:
+    cutting = node.behind("SplitToSequence")
+    require(cutting, "Caffe has no sequences")
+    assert cutting
+    axis, lengths = cutting.axis(0), cutting.get("split", 1, 1)
+    lengths = lengths if isinstance(lengths, list) else _parts(node.x.shape[axis], lengths)
+    y = moving.split(draft, node.x, axis, lengths)[node.constant(1, "position").item()]
+    keeps_axis = cutting.input(1) is not None or cutting.get("keepdims", 1)
+    return y if keeps_axis else moving.reshape(draft, y, y.shape[:axis] + y.shape[axis + 1 :])
 
 
 def _crop(draft: Draft, node: Node, rows: range, columns: range) -> Top | None:
