@@ -52,6 +52,7 @@ def record_comment(text: str) -> str:
 
 def record_in_comments(prototxt: str) -> str:
     """The JSON, or nothing. It must open with the record's name, since other comments may have the mark too."""
+    prototxt = prototxt.replace("\r", "\n")
     found = re.search(rf'(?m)^[ \t]*{COMMENT_MARK} *\{{"{re.escape(RECORD_LAYER)}"', prototxt)
     lines = re.findall(rf"(?m)^[ \t]*{COMMENT_MARK}(.*)", prototxt[found.start() :]) if found else []
     return "\n".join(lines)

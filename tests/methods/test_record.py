@@ -71,9 +71,10 @@ def test_python_callers_get_it_too():
 
 
 @pytest.mark.parametrize("lose", [lambda: edit("(?m)^#.*", ""), lambda: without_record(FILES[1])])
-def test_either_file_is_enough(scores, lose):
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_either_file_is_enough(scores, lose, line_end):
     lose()
-    edit("\n", "\r\n")
+    Path(FILES[0]).write_bytes(line_end.join(Path(FILES[0]).read_bytes().splitlines()))
     assert scores() == dict(zip(LABELS, (90, 60, 40)))
     assert recall(*FILES).credit == "by someone"
 
