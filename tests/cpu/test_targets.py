@@ -43,6 +43,16 @@ def test_features_choose_the_target_whatever_the_name(features, name):
     assert target.best_target("generic", features.split()) == name
 
 
+@on_x86
+@pytest.mark.parametrize(
+    ("cpu", "listed", "name"), [("haswell", "+avx,+avx2,+fma", "avx2"), ("generic", None, "sse2"), ("", None, "avx512")]
+)
+def test_numbas_variables_hold_the_target_down(monkeypatch, cpu, listed, name):
+    monkeypatch.setattr(target, "HOST_FEATURES", set(SKYLAKE.split()))
+    monkeypatch.setattr(os, "environ", {"NUMBA_CPU_NAME": cpu} | ({"NUMBA_CPU_FEATURES": listed} if listed else {}))
+    assert target._default_target() == name
+
+
 def test_kernels_that_were_warmed_for_another_target_serve_it():
     Path("net.prototxt").write_text(NET)
     oldest, *_, newest = target.TARGETS

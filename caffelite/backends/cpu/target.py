@@ -50,7 +50,7 @@ class Target:
     native: InstructionSet
     cpu: str  # LLVM's name for the instructions
     features: str = ""  # that `cpu` lacks
-    needs: str = ""  # of the processor, besides what the targets before it need
+    needs: str = ""  # of the processor, besides what the targets before it need; the first one marks it
     tuning: str = ""  # the model whose timing orders the instructions, if not `cpu`
     emulated: InstructionSet | None = None
     triple: str = llvm.get_process_triple()
@@ -76,7 +76,7 @@ class Target:
 # The Haswell, which alone here lacks PREFETCHW, passes over it.
 X86_TARGETS = (
     Target("sse2", SSE, "x86-64"),
-    Target("sse4", SSE, "x86-64-v2", needs="cx16 popcnt sahf sse3 ssse3 sse4.1 sse4.2"),
+    Target("sse4", SSE, "x86-64-v2", needs="sse4.2 sse4.1 ssse3 sse3 cx16 popcnt sahf"),
     Target("avx", AVX, "x86-64-v2", "+avx", needs="avx", tuning="sandybridge"),
     Target("avx2", AVX, "x86-64-v3", "+prfchw", needs="avx2 bmi bmi2 f16c fma lzcnt movbe", tuning="znver3"),
     Target("avx512", AVX512, "x86-64-v4", "+prfchw", needs="avx512f avx512bw avx512cd avx512dq avx512vl"),
@@ -111,8 +111,18 @@ def _host_features() -> set[str]:
     return {"bf16"} if processor.has_arm_bf16() else set()  # LLVM lists few of Arm's
 
 
+def _default_target() -> str:
+    """Numba's variables may hold it down, as they do Numba's own code."""
+    cpu = os.environ.get("NUMBA_CPU_NAME") or HOST_CPU
+    listed = os.environ.get("NUMBA_CPU_FEATURES", "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else None)
+    if listed is None:
+        return best_target(cpu, HOST_FEATURES)
+    usable = targets_of(HOST_FEATURES)
+    return [usable[0], *(name for name in usable[1:] if f"+{TARGETS[name].needs.split()[0]}" in listed.split(","))][-1]
+
+
 def _chosen_target() -> Target:
-    name = os.environ.get("CAFFELITE_TARGET", "").strip() or best_target(HOST_CPU, HOST_FEATURES)
+    name = os.environ.get("CAFFELITE_TARGET", "").strip() or _default_target()
     require(name in TARGETS, f'CAFFELITE_TARGET is "{name}"; on this kind of processor it may be {", ".join(TARGETS)}')
     target, lanes = TARGETS[name], cores.whole_setting("CAFFELITE_LANES")
     by_lanes = {each.lanes: each for each in (AVX512, AVX, NEON, target.native)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import threading
 from functools import cache
 from typing import Any
@@ -19,7 +18,7 @@ ENTRY = "kernel"
 WRITTEN_OUT = {
     *("lead", "follow", "fill_offsets", "fill_runs", "finish_block", "sweep_matrix", "reduce_rows", "reduce_columns"),
     *("pack_panels", "multiply_tiles", "multiply_sparse_tiles", "multiply_blocks", "multiply_streamed_blocks"),
-    *("transform_weights", "convolve_tiles", "correlate_tiles", "screen_tile", "convolve_tile_directly"),
+    *("transform_weights", "convolve_tiles", "screen_tile", "convolve_tile_directly"),
 }
 
 
@@ -36,20 +35,9 @@ def _machine() -> Any:
     return _architecture().create_target_machine(TARGET.cpu, TARGET.features, reloc=relocation, jit=True)
 
 
-class _Numbering:
-    """Takes the place of llvmlite's scope of names, which is slow at making the unique ones that nobody reads."""
-
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
-
-    def register(self, name: str, deduplicate: bool = False) -> str:
-        return f"v{next(self._numbers)}"
-
-
 def new_function(signature: ir.FunctionType) -> Any:
     """An empty entry point in a module of its own."""
     function = ir.Function(ir.Module(), signature, ENTRY)
-    function.scope = _Numbering()
     function.attributes.add("nounwind")
     if TARGET.tuning:  # llvmlite's `add` takes only the attributes that have no value
         set.add(function.attributes, f'"tune-cpu"="{TARGET.tuning}"')

@@ -295,11 +295,10 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 @contextmanager
 def while_(condition: Callable[[], Value]) -> Iterator[None]:
     test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
-    builder.branch(test)
-    builder.position_at_end(test)
-    builder.cbranch(condition().ir, body, after)
-    builder.position_at_end(body)
-    yield
+    with builder.inside_loop(test):
+        builder.cbranch(condition().ir, body, after)
+        builder.position_at_end(body)
+        yield
     # Loops are unrolled and vectorised by hand. LLVM's own attempts only add compile time and spills.
     module = builder.module
     hints = [module.add_metadata(["llvm.loop.unroll.disable"]), module.add_metadata(["llvm.loop.isvectorized", I32(1)])]

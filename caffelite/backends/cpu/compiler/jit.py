@@ -15,9 +15,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from llvmlite import ir
-
 from caffelite.backends.cpu.compiler import codegen, dsl, store
+from caffelite.backends.cpu.compiler.builder import Builder
 from caffelite.support import cores
 from caffelite.support.log import log
 
@@ -103,7 +102,7 @@ class Kernel:
     @_no_collection()
     def text(self, variant: tuple[Hashable, ...]) -> str:
         function = codegen.new_function(dsl.KERNEL_TYPE)
-        dsl.builder = ir.IRBuilder(function.append_basic_block())
+        dsl.builder = Builder(function)
         address, task, scratch = map(dsl.Value, function.args)
         words = address.pointer(dsl.I64)
         self.emit(dsl.read_record(self.record, words) if self.record else words, task, scratch.pointer(), *variant)

@@ -24,7 +24,7 @@ def fuse(ops: Sequence[Operation], keep: Collection[Buffer]) -> list[Group]:
         if isinstance(op, Statement):
             after = [written.get(tensor.buffer, -1) for tensor in op.reads] + [read.get(op.result.buffer, -1)]
             earliest = max(*after, written.get(op.result.buffer, -1) if op.kind != "part" else -1)
-            candidates = (earliest, place - 1) if earliest >= 0 else ()
+            candidates = [earliest, place - 1] if earliest >= 0 else []
             # Parts whose shapes just happen to be equal would gain nothing together, and need a kernel of their own.
             if op.kind == "part" and not any(place - 1 in users[tensor.buffer] for tensor in op.reads):
                 candidates = candidates[:1]
