@@ -1,8 +1,9 @@
 """Fine-tunes timm's ResNet-18 in PyTorch, as the peer of `finetune.py`. It prints the best validation accuracy.
 
-Each image is decoded once, on all cores, and kept as bytes. A frozen net runs once for each image, with
-BatchNorm folded into its convolutions, and the classifier learns from the standardised features. An unfrozen net learns
-by fused AdamW, with a warm-up and a cosine, and with BatchNorm in training mode. All tensors lie channels-last.
+Each image is decoded once, on all cores, and kept as bytes; a JPEG for training is decoded at a smaller size. A frozen
+net runs once for each image, with BatchNorm folded into its convolutions, and the classifier learns from the
+standardised features. An unfrozen net learns by fused AdamW, with a warm-up and a cosine, and with BatchNorm in
+training mode. All tensors lie channels-last.
 """
 
 import argparse
@@ -65,16 +66,20 @@ def folded(body):
 
 
 class Images:
-    def __init__(self, folder, size, resize):
+    def __init__(self, folder, size, resize, drafts):
         self.size, self.resize, classes = size, resize, sorted(Path(folder).iterdir())
         files = [(path, label) for label, each in enumerate(classes) for path in sorted(each.iterdir())]
+        self.drafts = drafts
         self.classes, self.labels = len(classes), torch.tensor([label for _, label in files])
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             self.images = list(pool.map(self._read, [path for path, _ in files]))
 
     def _read(self, path):
-        image = Image.open(path).convert("RGB")
-        return image.resize([round(side * self.resize / min(image.size)) for side in image.size], Image.BICUBIC)
+        image = Image.open(path)
+        size = [side * self.resize // min(image.size) for side in image.size]
+        if self.drafts:
+            image.draft(None, size)
+        return image.convert("RGB").resize(size, Image.BICUBIC)
 
     def centre(self, image):
         left, top = ((side - self.size) // 2 for side in image.size)
@@ -125,7 +130,7 @@ def main():
     for name in ("size", "resize", "epochs", "seed"):
         flags.add_argument(f"--{name}", type=int, required=True)
     flags.add_argument("--unfrozen", action="store_true", help="train all layers, on random crops and flips")
-    flags.add_argument("--lr", type=float, default=1e-3, help="of the body")
+    flags.add_argument("--lr", type=float, default=2e-3, help="of the body")
     flags.add_argument("--classifier_lr", type=float, default=3e-3)
     args = flags.parse_args()
     torch.manual_seed(args.seed)
@@ -134,7 +139,7 @@ def main():
         body = Body()
     kept = {name: values for name, values in load_file(args.weights).items() if not name.startswith("fc.")}
     body.load_state_dict(kept, assign=True)
-    train, held = (Images(folder, args.size, args.resize) for folder in (args.train, args.validation))
+    train, held = (Images(each, args.size, args.resize, each == args.train) for each in (args.train, args.validation))
     head = nn.Linear(512, train.classes)
     groups = [{"params": head.parameters(), "lr": args.classifier_lr}]
 

@@ -111,7 +111,7 @@ def finetune(
     )
     plain = Views(images, net.shape)
     images.load(train.paths[0], net.shape)  # a net that takes no images fails here, with the clearest error
-    varied = replace(plain, crop=crop, mirror=mirror)
+    varied = replace(plain, crop=crop, mirror=mirror, rough=True)
     caffes = TrainingFiles(output, varied, {TRAIN: train, TEST: held}, force)
     report = Report(output / REPORT, "Fine-tuning", force=force, has_figures=False)
     notes = [net.describe(), nets.describe(), _describe_images(train, held)]

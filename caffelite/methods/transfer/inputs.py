@@ -36,6 +36,7 @@ class Views:
     shape: Shape
     crop: bool = False
     mirror: bool = False
+    rough: bool = False  # large JPEGs are decoded at a smaller size, which is close enough for training
     workers: Workers = field(default_factory=Workers)
 
     def read(self, path: Path) -> Array:
@@ -49,7 +50,7 @@ class Views:
             pixels = read_pixels(path, shape)
             pixels = images.resized(pixels, *size_for(pixels.shape[:2]))
         else:
-            pixels = read_antialiased(path, shape[0] == 3, size_for, images.interpolation)
+            pixels = read_antialiased(path, shape[0] == 3, size_for, images.interpolation, self.rough)
         return pixels if self.crop else images.fit(pixels, shape)
 
     def batch(self, images: Sequence[Array], flips: Iterable[bool], crops: Array | None = None) -> Array:

@@ -20,6 +20,7 @@ from caffelite.support.progress import progress_bar
 # Adam moves each weight by about the rate, whatever its size, and trained weights differ a hundredfold between nets.
 # So a kept blob's `lr_mult` is its root mean square times this: at the default rate, a step changes it by 0.5%.
 KEPT_RATE = 5
+VECTOR_RATE = 1
 # For the same reason, a score moves by up to the rate times the sum of the features' sizes. The default suits this sum.
 USUAL_FEATURE_SUM = 2000
 WARM_UP = 0.1  # of all steps
@@ -73,8 +74,9 @@ def set_rates(layers: Layers, net: Net, kept: Collection[str], features: float) 
         for spec, values in zip(layer.param, arrays):
             if spec.lr_mult:
                 size = _root_mean_square(values) or _root_mean_square(arrays[0])  # a bias may be all zeros
-                rate = KEPT_RATE * size if layer.name in kept and size else 1
-                _set_rate(spec, rate, decays=sum(length > 1 for length in values.shape) > 1)
+                is_filters = sum(length > 1 for length in values.shape) > 1
+                rate = size * (KEPT_RATE if is_filters else VECTOR_RATE) if layer.name in kept and size else 1
+                _set_rate(spec, rate, decays=is_filters)
     _set_rate(classifier.param.add(), USUAL_FEATURE_SUM / features if 0 < features < math.inf else 1, decays=True)
     _set_rate(classifier.param.add(), 1, decays=False)
 
