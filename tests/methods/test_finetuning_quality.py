@@ -145,7 +145,7 @@ def test_a_kept_layer_changes_by_the_same_share_whatever_its_size():
     assert changes[1] == pytest.approx(changes[0], rel=0.05)
 
 
-@pytest.mark.parametrize("options", [{"mirror": True}, {"crop": True}, {"freeze": False}])
+@pytest.mark.parametrize("options", [{"mirror": True}, {"crop": True}])
 def test_augmenting_leaves_the_classifiers_rate(options):
     trained()
     finetune("plain", epochs=1)

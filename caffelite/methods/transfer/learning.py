@@ -10,6 +10,7 @@ import numpy as np
 
 from caffelite.blob import Array
 from caffelite.layers.batch_norm import BatchNorm
+from caffelite.layers.planned import PlannedLayer
 from caffelite.methods.feeding import FedSolver, Samples, feed, score
 from caffelite.methods.surgery import Layers
 from caffelite.net import Net
@@ -18,11 +19,12 @@ from caffelite.solvers.diagnosis import require_finite_weights
 from caffelite.support.progress import progress_bar
 
 # Adam moves each weight by about the rate, whatever its size, and trained weights differ a hundredfold between nets.
-# So a kept blob's `lr_mult` is its root mean square times this: at the default rate, a step changes it by 0.5%.
-KEPT_RATE = 5
-VECTOR_RATE = 1
-# For the same reason, a score moves by up to the rate times the sum of the features' sizes. The default suits this sum.
-USUAL_FEATURE_SUM = 2000
+# So a kept blob's `lr_mult` is its root mean square times one of these. With 3, the default rate changes it by 0.3%.
+FILTER_RATE, VECTOR_RATE = 3, 1
+NORMALISED_FILTER_RATE = 8  # in a net whose batch normalisation follows the changes
+# For the same reason, a score moves by up to the rate times the sum of the features' sizes. The default rate suits
+# these sums. A classifier that raced ahead of other learning layers would distort their features.
+SUM_ALONE, SUM_WITH_OTHERS = 2000, 500
 WARM_UP = 0.1  # of all steps
 SETTLING_BATCHES = 50  # after which a moving average has less than 1% of its old value left
 
@@ -49,9 +51,13 @@ def solver_settings(lr: float, weight_decay: float, steps_per_epoch: int, epochs
     )
 
 
+def _gathering(net: Net) -> list[PlannedLayer]:
+    return [layer for layer in net.engine.layers_with_statistics if layer.statistic_slots]
+
+
 def forget_statistics(net: Net) -> bool:
     """Clear the statistics that the net gathers. Returns False if some are moving averages, which can only fade."""
-    layers = [layer for layer in net.engine.layers_with_statistics if layer.statistic_slots]
+    layers = _gathering(net)
     for layer in layers:
         if isinstance(layer, BatchNorm):
             layer.forget_statistics()
@@ -69,15 +75,17 @@ def feature_sum(net: Net, features: str, batches: Iterator[Samples]) -> float:
 def set_rates(layers: Layers, net: Net, kept: Collection[str], features: float) -> None:
     """Give each blob that learns its `lr_mult`, and a `decay_mult` by which only filters decay, and all alike."""
     *body, classifier = layers
+    filter_rate = NORMALISED_FILTER_RATE if _gathering(net) else FILTER_RATE
     for layer in body:
         arrays = [blob.values.read(blob.shape) for blob in net.params.get(layer.name, ())]
         for spec, values in zip(layer.param, arrays):
             if spec.lr_mult:
                 size = _root_mean_square(values) or _root_mean_square(arrays[0])  # a bias may be all zeros
                 is_filters = sum(length > 1 for length in values.shape) > 1
-                rate = size * (KEPT_RATE if is_filters else VECTOR_RATE) if layer.name in kept and size else 1
+                rate = size * (filter_rate if is_filters else VECTOR_RATE) if layer.name in kept and size else 1
                 _set_rate(spec, rate, decays=is_filters)
-    _set_rate(classifier.param.add(), USUAL_FEATURE_SUM / features if 0 < features < math.inf else 1, decays=True)
+    usual = SUM_WITH_OTHERS if any(spec.lr_mult for layer in body for spec in layer.param) else SUM_ALONE
+    _set_rate(classifier.param.add(), usual / features if 0 < features < math.inf else 1, decays=True)
     _set_rate(classifier.param.add(), 1, decays=False)
 
 
