@@ -7,7 +7,7 @@ from pathlib import Path
 from PyInstaller.utils.hooks import collect_data_files, collect_submodules, get_package_paths
 
 sources = "".join(path.read_text("utf-8") for path in Path(get_package_paths("caffelite")[1]).rglob("*.py"))
-extras = set(re.findall(r'import_extra\(\s*"([\w.]+)"', sources))
+extras = set(re.findall(r'import_(?:extra|module)\(\s*"([\w.]+)"', sources))
 
 datas = collect_data_files("caffelite", excludes=["**/*.pyi", "py.typed"])
 hiddenimports = [
