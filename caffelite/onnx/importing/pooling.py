@@ -81,9 +81,10 @@ def pool(draft: Draft, node: Node) -> list[Top]:
     counts_padding = node.get("count_include_pad") or not any(own.before or own.after for own in slides)
     tops = len(list(filter(None, node.proto.output)))
     if not node.get("ceil_mode") and tops == 1:
-        x, slides = with_earlier_padding(
-            node, slides, lambda fill: fill == 0 and counts_padding if averages else fill <= LOWEST
-        )
+        earlier = with_earlier_padding(node, slides, lambda fill: fill == 0 if averages else fill <= LOWEST)
+        # Caffe's mean of a window that lies wholly outside the image is NaN.
+        if not averages or (counts_padding and all(own.after < own.extent for own in earlier[1])):
+            x, slides = earlier
     spans = [(own.before, own.after) if counts_padding else (0, 0) for own in slides] if averages else None
     if node.get("ceil_mode"):
         slides = [own._replace(after=min(own.after + own.stride, own.extent) - 1) for own in slides]
