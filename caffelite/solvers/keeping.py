@@ -87,7 +87,8 @@ class Keeper:
         group = self._group
         self._updater.settle_diffs()
         pair = None if group.rank else self._load(os.fsdecode(state_file))
-        found = group.from_leader(pair and (pair.state.iter, Schedule.of(pair.state), pair.resume, self.standing))
+        stored = (pair.state.iter, Schedule.of(pair.state), pair.resume, self.standing) if pair else None
+        found = group.from_leader(stored)
         if found is None:
             return None
         group.copy_from_leader(self._nets[0], self._updater.history)

@@ -21,6 +21,12 @@ from caffelite import params as P
 from caffelite.cli import main as run_command
 from caffelite.onnx import export_onnx
 
+SOURCES = (
+    "src/caffe/proto/caffe.proto",
+    "examples/mnist/convert_mnist_data.cpp",
+    "examples/siamese/convert_mnist_siamese_data.cpp",
+    "examples/cifar10/convert_cifar_data.cpp",
+)
 SSD_BATCH, SSD_CLASSES = 4, 4
 AUGMENTED = {
     "mirror": True,
@@ -70,6 +76,7 @@ def annotated_data(augmented):
         "resize_param": {"height": 300, "width": 300, "interp_mode": [1]},
     }
     return L.AnnotatedData(
+        name=fixtures.new_path().name,  # SSD's layers of one name and source share a reader
         data_param={"source": str(shapes() / "set_lmdb"), "backend": P.Data.LMDB, "batch_size": SSD_BATCH},
         transform_param=transform | (AUGMENTED if augmented else {}),
         annotated_data_param={"batch_sampler": SAMPLERS} if augmented else {},
@@ -123,13 +130,14 @@ def deployed(kind, side):
     return net_file, weights
 
 
-@cache
 def ssd_net(train):
     spec = NetSpec()
     spec.data, spec.label = annotated_data(train)
     if train:
         settings = {"num_classes": SSD_CLASSES, "code_type": P.PriorBox.CENTER_SIZE}
-        spec.loss = L.MultiBoxLoss(*_heads(spec.data), spec.label, multibox_loss_param=settings)
+        spec.loss = L.MultiBoxLoss(
+            *_heads(spec.data), spec.label, multibox_loss_param=settings, propagate_down=[True, True, False, False]
+        )
     else:
         spec.detection_eval = L.DetectionEvaluate(_detections(spec.data), spec.label, num_classes=SSD_CLASSES)
     return fixtures.written(spec.to_proto())
@@ -191,7 +199,7 @@ def checkpoint(millions):
 def checkout(files):
     """What `adopt` knows a checkout by, among so many other files."""
     with new_folder() as folder:
-        for name in ("src/caffe/proto/caffe.proto", *(f"examples/{n // 20}/{n}.sh" for n in range(files))):
+        for name in (*SOURCES, *(f"examples/{n // 20}/{n}.sh" for n in range(files))):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text("")
     return folder

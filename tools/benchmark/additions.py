@@ -140,6 +140,11 @@ def program(ours, **peers):
     return command(**{OURS: ours}, **peers)
 
 
+def adopt_and_undo(count):
+    """Undoing lets each turn start from a bare checkout."""
+    return program(["sh", "-c", '"$@" && "$@" --undo', "sh", *features.CAFFELITE, "adopt", files.checkout(count)])
+
+
 def converter(example, name, *words, has_peer=True):
     ours = [files.adopted() / f"build/examples/{example}/{name}.bin", *words]
     return program(ours, **({"caffe": [caffe_tool(name), *words]} if has_peer else {}))
@@ -199,7 +204,7 @@ ROWS = {
         "M weights",
         lambda n: command("pretrained", "resnet18", "net", "--source", files.checkpoint(n)),
     ),
-    "command adopt": (500, "files", lambda n: command("adopt", files.checkout(n))),
+    "command adopt, then undo": (500, "files", adopt_and_undo),
     "command convert_mnist_data": (
         6000,
         "images",
