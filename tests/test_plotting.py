@@ -46,12 +46,12 @@ def test_losses_add_up_outputs_average_and_a_resumed_run_replaces(tmp_path):
 
 def test_the_picture_names_runs_as_text_and_shows_divergence(tmp_path):
     falling = [f"Iteration {step}, loss = {0.9**step:g}" for step in range(80)]
-    first = write_log(tmp_path / "_$\\x$" / "log", *falling, "Iteration 80, loss = -nan", "Iteration 90, loss = nan")
+    first = write_log(tmp_path / "_$^$" / "log", *falling, "Iteration 80, loss = -nan", "Iteration 90, loss = nan")
     second = write_log(tmp_path / "b" / "log", "Iteration 0, loss = 1")
     plot_logs([first, second], tmp_path / "curves.svg")
     parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
     drawn = {node.text.strip() for node in ElementTree.parse(tmp_path / "curves.svg", parser).iter() if node.text}
-    assert {"_$\\x$/log train: nan from 80", "b/log train: 1", "Loss", "0.01"} <= drawn
+    assert {"_$^$/log train: nan from 80", "b/log train: 1", "Loss", "0.01"} <= drawn
 
 
 def test_wrong_files_are_refused(tmp_path):

@@ -87,7 +87,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     depth = 1
     while len({each[-depth:] for each in parts}) < len(set(parts)):
         depth += 1
-    return [str(Path(*each[-depth:])) for each in parts]
+    return [Path(*each[-depth:]).as_posix() for each in parts]
 
 
 def plot_logs(logs: Sequence[PathLike], output: PathLike, title: str | None = None) -> None:

@@ -1,8 +1,7 @@
-import shlex
-
 import numpy as np
 import pytest
 from PIL import Image
+from shell_words import split_command
 
 import caffelite
 from caffelite.cli import main
@@ -72,7 +71,7 @@ def test_the_printed_command_predicts_the_new_classes(model, capsys):
     assert lines[-4].endswith("accuracy 100.0%")
     assert "--mean" not in lines[-1]
     assert unchanged("finetuned/weights.caffemodel") == ["c1", "bn", "scale", "c2"]
-    assert main([*shlex.split(lines[-1])[1:-1], "--top", "1", "data/green things/3.PNG"]) == 0
+    assert main([*split_command(lines[-1])[1:-1], "--top", "1", "data/green things/3.PNG"]) == 0
     assert capsys.readouterr().out.rstrip().endswith("  green things")
 
 

@@ -25,7 +25,8 @@ from caffelite.methods.transfer.inputs import Views
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, DataParameter, Datum, LayerParameter, NetParameter, SolverParameter
 
 TRAIN_VAL, SOLVER, MEAN = "train_val.prototxt", "solver.prototxt", "mean.binaryproto"
-LISTS, DATABASES = {TRAIN: "train.txt", TEST: "val.txt"}, {TRAIN: "train_lmdb", TEST: "val_lmdb"}
+LISTS: dict[int, str] = {TRAIN: "train.txt", TEST: "val.txt"}
+DATABASES: dict[int, str] = {TRAIN: "train_lmdb", TEST: "val_lmdb"}
 LARGEST_RAW = 128 * 128  # pixels of the input. Larger training images are stored as JPEG.
 
 
