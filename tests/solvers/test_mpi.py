@@ -158,7 +158,7 @@ def test_a_rank_that_exits_early_ends_the_job():
 def test_without_mpi4py_only_a_single_task_trains(tasks, status, monkeypatch, capsys):
     mpi_cases.write_data()
     Path("solver.prototxt").write_text(mpi_cases.solver_text("max_iter: 1"))
-    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
     assert main(TRAIN[2:]) == status
