@@ -133,13 +133,16 @@ def test_earlier_files_stay_until_they_are_in_the_way():
 
 
 @pytest.mark.parametrize("max_iter", [5, 8, 12])
-@pytest.mark.parametrize("way", ["flag", "solver file", "link", "copy_from"])
+@pytest.mark.parametrize(
+    "way", ["flag", "solver file", pytest.param("link", marks=pytest.mark.needs("symlinks")), "copy_from"]
+)
 def test_starting_weights_stay_as_they_are(way, max_iter):
     solved()
     start = Path("saved/tiny_iter_8.caffemodel")
     before = start.read_bytes()
-    Path("best").symlink_to(start)
-    named = {"solver file": f'weights: "./{start}"', "link": 'weights: "best"'}.get(way, "")
+    if way == "link":
+        Path("best").symlink_to(start)
+    named = {"solver file": f'weights: "./{start.as_posix()}"', "link": 'weights: "best"'}.get(way, "")
     run = write_run(f"max_iter: {max_iter} {named}")
     for _ in range(2):
         if way == "copy_from":
