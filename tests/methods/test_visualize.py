@@ -130,3 +130,9 @@ def test_one_extreme_pixel_does_not_turn_a_tile_grey():
     planes = np.random.default_rng(0).normal(size=(3, 200, 200)).astype(np.float32)
     planes[0, 5, 5] = 1000
     assert mosaics.reconstruction_tile(planes, 96, rgb=True).std() > 35
+
+
+def test_tiles_that_differ_by_a_rounding_share_a_grid():
+    tiles = [mosaics.tile(np.zeros((*size, 1), np.uint8), 96) for size in ((25, 35), (18, 25), (50, 70), (17, 24))]
+    assert len({each.shape for each in tiles}) > 1
+    assert (mosaics.grid(tiles, 2, 1) == 0).sum() == sum(each.size for each in tiles)

@@ -64,12 +64,12 @@ def cut(pixels: Array, corner: Array, size: Array, fill: int = GREY) -> Array:
 
 
 def grid(tiles: Sequence[Array], columns: int, gap: int) -> Array:
-    """Pictures of one size, row by row."""
-    height, width = tiles[0].shape[0] + gap, tiles[0].shape[1] + gap
+    """Pictures row by row, in cells that fit the largest. Crops of one shape may still differ by a rounding."""
+    height, width = np.max([each.shape[:2] for each in tiles], 0) + gap
     canvas = np.full((-(-len(tiles) // columns) * height - gap, columns * width - gap, 3), WHITE, np.uint8)
     for index, each in enumerate(tiles):
         row, column = divmod(index, columns)
-        canvas[row * height : (row + 1) * height - gap, column * width : (column + 1) * width - gap] = each
+        canvas[row * height :, column * width :][: each.shape[0], : each.shape[1]] = each
     return canvas
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ SIDE = 3  # each channel shows a square of patches
 TOP = SIDE * SIDE
 SHEET_CHANNELS = 24
 KEPT_PIXEL_BYTES = 2**28  # of resized images, which saves decoding them again for each layer
+RECONSTRUCTED_PIXELS = 2**18  # in one pass, which keeps the values and the gradient of every layer
 FILTER_COLUMNS, MOST_FILTERS = 16, 256
 
 
@@ -64,7 +66,7 @@ def visualize(
     twins = {name: Twin(net, blob, method) for name, blob in blobs.items()}
     strongest = {blob: Strongest(net, blob, channels) for blob in blobs.values()}
     report = Report(output, f"Inside {net.name or Path(source).name}", force=force)
-    for batch in track(feeder.batches(len(images)), "Searching", -(-len(images) // batch_size)):
+    for batch in track(_batches(len(images), batch_size), "Searching"):
         feeder.feed(batch)
         values = net.forward(list(strongest))
         for blob, best in strongest.items():
@@ -77,7 +79,8 @@ def visualize(
     )
     _show_filters(report, net, feeder.preprocessing.rgb)
     for number, (name, blob) in enumerate(blobs.items(), 1):
-        _show_layer(report, f"layer{number}", name, strongest[blob], fields[blob], twins[name], feeder)
+        _show_layer(report, f"layer{number}", name, strongest[blob], fields[blob], twins.pop(name), feeder)
+        gc.collect()  # a net has cycles, so its buffers would outlast it
     rows = (
         (name, channel, rank + 1, os.fspath(images[image]), " ".join(map(str, position)), value)
         for name, blob in blobs.items()
@@ -118,7 +121,7 @@ class _Feeder:
     """Puts image files into the net's input."""
 
     def __init__(self, net: Net, paths: Sequence[PathLike], preprocessing: Preprocessing, batch_size: int) -> None:
-        self.preprocessing, self._batch_size = preprocessing, batch_size
+        self.preprocessing, self.batch_size = preprocessing, batch_size
         self._input, self._workers = net.blobs[net.inputs[0]], Workers()
         self.shape = shape = self._input.shape[1:]
 
@@ -127,9 +130,6 @@ class _Feeder:
             return preprocessing.pixels(paths[image], shape).copy()
 
         self._fitted = fitted
-
-    def batches(self, count: int) -> Iterator[range]:
-        return (range(first, min(first + self._batch_size, count)) for first in range(0, count, self._batch_size))
 
     def feed(self, images: Sequence[int]) -> list[Array]:
         """Returns the pixels as the net gets them, before the mean and the scale."""
@@ -142,6 +142,10 @@ class _Feeder:
     def _load(self, image: int) -> tuple[Array, Array]:
         pixels = self._fitted(image)
         return pixels, self.preprocessing.normalize(pixels)
+
+
+def _batches(count: int, size: int) -> list[range]:
+    return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
 
 def _blob_name(net: Net, name: str) -> str:
@@ -179,8 +183,7 @@ def _show_layer(
     cropped = "" if whole else " Tiles are cropped to where the reconstruction lies, and a ring marks the unit's place."
     report.text(f"{best.channels} of {best.shape[0]} channels. Each unit sees {_size(size)} pixels.{cropped}")
     blank = mosaics.tile(np.full((*size, 1), mosaics.EMPTY, np.uint8), side)
-    for first in track(range(0, best.channels, SHEET_CHANNELS), f"Reconstructing {name}"):
-        channels = range(first, min(first + SHEET_CHANNELS, best.channels))
+    for channels in track(_batches(best.channels, SHEET_CHANNELS), f"Reconstructing {name}"):
         tiles = {channel: ([blank] * TOP, [blank] * TOP) for channel in channels}
         for channel, rank, patch, reconstruction in _reconstruct(best, channels, field, twin, feeder, side):
             tiles[channel][0][rank], tiles[channel][1][rank] = patch, reconstruction
@@ -189,7 +192,7 @@ def _show_layer(
             for channel, halves in tiles.items()
         ]
         sheet = mosaics.png(mosaics.grid(cells, columns, mosaics.MARGIN))
-        report.image(f"{stem}_{first}", sheet, f"{name}, channels {first} to {channels[-1]}.")
+        report.image(f"{stem}_{channels[0]}", sheet, f"{name}, channels {channels[0]} to {channels[-1]}.")
 
 
 def _reconstruct(
@@ -197,7 +200,8 @@ def _reconstruct(
 ) -> Iterator[tuple[int, int, Array, Array]]:
     """The channel and the rank of each entry, with the tiles of its patch and its reconstruction."""
     entries = sorted(best.entries(channels), key=lambda entry: entry[2])  # a batch decodes each image only once
-    for batch in feeder.batches(len(entries)):
+    batch_size = min(feeder.batch_size, max(RECONSTRUCTED_PIXELS // math.prod(feeder.shape[1:]), 1))
+    for batch in _batches(len(entries), batch_size):
         chosen, ranks, images, positions, _ = zip(*entries[batch.start : batch.stop])
         pictures = feeder.feed(images)
         twin.repeat_pass()
