@@ -106,3 +106,17 @@ def test_errors(capsys, flags, message):
     write_net(np.eye(3))
     assert main([*COMMAND, *flags, "photos/b.png"]) == 1
     assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_images_whose_pictures_would_share_a_file_on_any_disk_are_named(capsys):
+    write_net(np.eye(3))
+    Path("photos/more/b.png").rename("photos/more/B.png")
+    assert main([*COMMAND, "--output", "out", "photos/b.png", "photos/more/B.png"]) == 1
+    assert "photos/b.png and photos/more/B.png" in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_an_image_is_known_under_another_name(capsys):
+    write_net(np.eye(3))
+    Path("same.png").hardlink_to("photos/b.png")  # as a name in another case is, on macOS and Windows
+    assert main([*COMMAND, "--force", "--output", "same.png", "photos/b.png"]) == 1
+    assert "would be lost" in capsys.readouterr().err

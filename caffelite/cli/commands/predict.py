@@ -11,7 +11,7 @@ import argparse
 import dataclasses
 import json
 import math
-from collections import Counter
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +79,7 @@ def _scores(
         "--output takes boxes or masks, and this net has no DetectionOutput and no map for each image",
     )
     outputs = _picture_paths(images, args.output) if args.output else []
-    _require_free(outputs, images, args.force)
+    _require_free([outputs], images, args.force)
     preprocessing = remembered_preprocessing(net, args.blob).overridden(**image_settings(args))
     options = {name: getattr(args, name) for name in ("top", "threshold", "samples", "batch_size", "blob")}
     for index, found in enumerate(
@@ -102,7 +102,7 @@ def _masks(
     pictures = _picture_paths(images, args.output)
     masks = [path.with_name(f"{path.stem}_mask.png") for path in pictures]
     overlays = [path if path == args.output else path.with_stem(f"{path.stem}_overlay") for path in pictures]
-    _require_free([*masks, *overlays], images, args.force)
+    _require_free([masks, overlays], images, args.force)
     preprocessing = remembered_preprocessing(net, args.blob).overridden(**image_settings(args))
     options = {"threshold": args.threshold, "batch_size": 1 if args.batch_size is None else args.batch_size}
     results = segment(net, [image.path for image in images], preprocessing, blob=args.blob, **options)
@@ -127,16 +127,34 @@ def _picture_paths(images: list[FoundImage], output: Path) -> list[Path]:
     return [output / (image.name if is_writable(image.name) else f"{image.name}.png") for image in images]
 
 
-def _require_free(paths: list[Path], images: list[FoundImage], force: bool) -> None:
+def _require_free(kinds: list[list[Path]], images: list[FoundImage], force: bool) -> None:
+    """Each of `kinds` has a path for each image. Names that differ only in case are one file on many disks."""
     from caffelite.formats.atomic import refuse_existing
 
-    inputs = {Path(image.path).resolve() for image in images} if paths else set()
-    for path, count in Counter(paths).items():
-        require(count == 1, f"{count} images would be drawn to {path}; give them names of their own")
+    drawn: dict[str, str] = {}
+    for paths in kinds:
+        for image, path in zip(images, paths):
+            name = str(path).casefold()
+            require(
+                name not in drawn,
+                f"{drawn.get(name)} and {image.path} would both be drawn to {path}; give them names of their own",
+            )
+            drawn[name] = image.path
+    existing = [path for paths in kinds for path in paths if os.path.lexists(path)]
+    inputs = {_identity(image.path) for image in images} if existing else set()
+    for path in existing:
         require(
-            path.resolve() not in inputs, f"{path} is one of the images, and would be lost; choose another --output"
+            _identity(path) not in inputs, f"{path} is one of the images, and would be lost; choose another --output"
         )
         refuse_existing(path, force)
+
+
+def _identity(path: str | Path) -> object:
+    """The same for each name of a file."""
+    if not os.path.exists(path):
+        return path
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def _record(found: Prediction) -> dict[str, Any]:
