@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,8 @@ def import_onnx(
         record = Record(known.preprocessing.overridden(**images), labels or known.labels, known.credit)
     converted = convert(source, fork_layers)
     net = build(converted, source.path)
+    if labels:
+        _require_fit(labels, net)
     difference, limits = compare(net, converted, source) if verify else (None, [])
     with atomic_path(prototxt) as temporary:
         if record:
@@ -99,3 +102,11 @@ def import_onnx(
             net.save(weights)
         temporary.write_bytes("".join(f"# {line}\n" for line in limits).encode() + temporary.read_bytes())
     return Imported(prototxt, weights, converted.fork_layers, difference, limits)
+
+
+def _require_fit(labels: Sequence[str], net: Net) -> None:
+    """Only a net that gives one row of scores shows how many classes it has."""
+    shape = net.blobs[net.outputs[0]].shape[1:] if len(net.outputs) == 1 else ()
+    classes = math.prod(shape)
+    is_row = classes > 1 and classes in shape
+    require(not is_row or len(labels) == classes, f"there are {len(labels)} labels for {classes} classes")

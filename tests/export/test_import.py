@@ -186,3 +186,9 @@ def test_the_net_trains(run):
     net.forward(x=np.random.default_rng(0).normal(size=(4, 3, 8, 8)))
     net.backward(y=np.eye(4, 2))
     assert all(blob.diff.any() for name in ("conv1", "scale1", "fc1") for blob in net.params[name])
+
+
+def test_labels_must_fit_the_classes(run):
+    Path("labels.txt").write_text("background\ncat\ndog\n", "utf-8")
+    status, text = run(classifier(), "--labels", "labels.txt")
+    assert status == 1 and "3 labels for 2 classes" in text and not Path("net").exists()
