@@ -60,7 +60,7 @@ class Engine:
         ]
         self.callbacks: dict[str, list[LayerCallback]] = {}  # under "before_forward" and the like
         self.unloaded = Unloaded(self.instances)
-        self.record = CarriedRecord()
+        self.record = CarriedRecord(file.record, file.message.layer)
         # Whether layers that no weights file covers may run all the same, which is how fine-tuning starts.
         self.may_learn_afresh = bool(self.losses) or state.phase == TRAIN
         self._context = context = Context(wiring, observable, state.phase == TRAIN, file.message.force_backward)

@@ -22,7 +22,8 @@ from caffelite.formats.weights import StoredLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 RECORD_LAYER = "caffelite.record"
-IMAGE_SOURCES = ("Data", "ImageData")
+DATABASES = ("Data", "AnnotatedData")
+IMAGE_SOURCES = (*DATABASES, "ImageData", "WindowData", "ImageSegData", "DenseImageData")
 COMMENT_MARK = "#:"
 COMMENT_HEADING = (
     "# How images become this net's input, and its classes. The weights hold the same record, and theirs comes first.\n"
@@ -42,7 +43,7 @@ def shortest(values: Any) -> list[float]:
 
 
 def record_layer(text: str, arrays: Sequence[Array] = ()) -> tuple[LayerParameter, list[Array]]:
-    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.float32)
+    codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8).astype(np.float32)
     return LayerParameter(name=RECORD_LAYER, type="Parameter"), [codes, *arrays]
 
 
@@ -61,29 +62,35 @@ def record_in_comments(prototxt: str) -> str:
 class CarriedRecord:
     """The record that came with a net's weights. It is saved with them again, so it outlives further training."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy: str, messages: Sequence[LayerParameter]) -> None:
+        """For a prototxt with these layers, and with this `copy` of the record in its comments."""
         self.text, self.source = "", ""
         self.arrays: list[Array] = []
         self.last_weighted = ""  # the name of the last layer that had weights
-        self._settings: list[bytes] = []  # of the layers of the net that saved the weights
+        self._copy, self._messages = copy, messages
+        self._settings: list[bytes] = []  # of the layers of the net that saved the weights, if they have no record
 
     def note(self, stored: Sequence[StoredLayer], source: str) -> None:
         """Take a weights file's record, if it has one. Otherwise an earlier file's stays."""
-        for layer in stored:
-            if layer.name == RECORD_LAYER and layer.blobs:
-                codes, *self.arrays = (np.array(blob.values, np.float32) for blob in layer.blobs)
-                self.text, self.source = codes.astype(np.uint8).tobytes().decode("ascii", "replace"), source
-            elif layer.blobs:
-                self.last_weighted = layer.name
-        self._settings = [layer.settings for layer in stored]
+        weighted = {layer.name: layer for layer in stored if layer.blobs}
+        record = weighted.pop(RECORD_LAYER, None)
+        if record:
+            codes, *self.arrays = (np.array(blob.values, np.float32) for blob in record.blobs)
+            self.text, self.source = codes.astype(np.uint8).tobytes().decode("ascii", "replace"), source
+        self._settings = [] if record else [layer.settings for layer in stored]
+        # Caffe's HDF5 files keep no order.
+        has_order = record or any(layer.slots is None for layer in stored)
+        names = [layer.name for layer in (stored if has_order else self._messages)]
+        self.last_weighted = next((name for name in reversed(names) if name in weighted), self.last_weighted)
 
-    def current(self, copy: str) -> tuple[str, list[Array]]:
-        """The JSON and the arrays. Weights without a record get the prototxt's `copy`, as their training left it."""
-        return (self.text, self.arrays) if self.text else _as_trained(copy, [], _parsed(self._settings))
+    def current(self) -> tuple[str, list[Array]]:
+        """The JSON and the arrays. Weights without a record get the one at hand, as their training left it."""
+        return _as_trained(self.text or self._copy, self.arrays, _parsed(self._settings))
 
-    def layers(self, messages: Iterable[LayerParameter] = ()) -> list[tuple[LayerParameter, list[Array]]]:
-        """What to save after the layers of a net, which has these messages."""
-        return [record_layer(*_as_trained(self.text, self.arrays, messages))] if self.text else []
+    def layers(self, messages: Iterable[LayerParameter]) -> list[tuple[LayerParameter, list[Array]]]:
+        """What to save after the layers of a net, which has these messages. A copy that still holds needs no saving."""
+        text, arrays = _as_trained(*self.current(), messages)
+        return [record_layer(text, arrays)] if self.text or text != self._copy else []
 
 
 def _parsed(settings: Sequence[bytes]) -> Iterator[LayerParameter]:
@@ -92,8 +99,10 @@ def _parsed(settings: Sequence[bytes]) -> Iterator[LayerParameter]:
             yield LayerParameter.FromString(each)
 
 
-def _source_of(reader: str, messages: Iterable[LayerParameter]) -> LayerParameter | None:
-    """The data layer whose images reach the layer named `reader` unchanged."""
+def _source_of(reader: str, messages: Sequence[LayerParameter]) -> LayerParameter | None:
+    """The data layer whose images reach the layer named `reader` unchanged, or else the one that took its place."""
+    if all(message.name != reader for message in messages):
+        reader = next((each.name for each in messages if each.type in ("Convolution", "InnerProduct")), reader)
     makers: dict[str, LayerParameter | None] = {}
     for message in messages:
         maker = makers.get(message.bottom[0]) if message.bottom else None
@@ -107,7 +116,7 @@ def _as_trained(text: str, arrays: list[Array], messages: Iterable[LayerParamete
     """Weights that learn from a data layer come to expect its mean, scale and channel order."""
     try:
         fields = json.loads(text)
-        source, old_mean = _source_of(fields["first_layer"], messages), fields["mean"]
+        source, old_mean = _source_of(fields["first_layer"], list(messages)), fields["mean"]
     except (ValueError, TypeError, KeyError):
         return text, arrays  # whoever uses the record reports the damage
     if source is None:
@@ -121,6 +130,6 @@ def _as_trained(text: str, arrays: list[Array], messages: Iterable[LayerParamete
         fields["mean"], arrays = transform.mean_file, []
     fields["scale"] = shortest(transform.scale)
     # A database is in BGR too, unless it was made for this net, as keeping the net's own mean suggests.
-    if source.type == "ImageData" or transform.mean_file or fields["mean"] != old_mean:
+    if source.type not in DATABASES or transform.mean_file or fields["mean"] != old_mean:
         fields["channel_order"] = "BGR"
     return record_text(fields), arrays

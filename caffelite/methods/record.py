@@ -39,6 +39,7 @@ def save_model(net: Net, model: PathLike, weights: PathLike, record: Record) -> 
     require(net.inputs, f"{net.engine.file.source} has no Input layer; only a deployed net can keep a record")
     shape, images = net.blobs[net.inputs[0]].shape[1:], record.preprocessing
     require(len(shape) == 3, f'"{net.inputs[0]}" takes no images: each sample has the shape {shape}')
+    images.placement(shape[1:], shape)  # refuses a resize that is smaller than the input
     layers = [layer for layer in net.engine.stored_layers() if layer[0].name != RECORD_LAYER]
     mean = images.whole_mean
     readers = (layer.name for layer in net.engine.file.message.layer if net.inputs[0] in layer.bottom)
@@ -67,13 +68,14 @@ def record_of(net: Net) -> Record:
 
 def recall(model: PathLike | NetParameter | NetFile, weights: PathLike | bytes) -> Record | None:
     """The record in the weights, or else the prototxt's, or None."""
-    carried = CarriedRecord()
+    file = net_file(model)
+    carried = CarriedRecord(file.record, file.message.layer)
     carried.note(read_weights(weights), "the weights" if isinstance(weights, bytes) else str(weights))
-    return _recalled(net_file(model), carried)
+    return _recalled(file, carried)
 
 
 def _recalled(file: NetFile, carried: CarriedRecord) -> Record | None:
-    text, arrays = carried.current(file.record)
+    text, arrays = carried.current()
     if not text:
         return None
     with located(carried.source if carried.text else file.source):

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from net_support import assert_close, build, dense, source
@@ -15,7 +16,7 @@ from caffelite.cli import main
 from caffelite.data.images import read_antialiased
 from caffelite.formats.blobs import write_blob
 from caffelite.formats.record import RECORD_LAYER
-from caffelite.methods.record import Record, recall, save_model
+from caffelite.methods.record import Record, recall, record_of, save_model
 from caffelite.prediction import predict
 from caffelite.preprocessing import Preprocessing
 from caffelite.proto.caffe_pb2 import NetParameter
@@ -155,3 +156,44 @@ def test_a_rough_reading_is_near_the_exact_one():
     Image.radial_gradient("L").convert("RGB").save("photo.jpg")
     exact, rough = (read_antialiased("photo.jpg", True, lambda _: (20, 30), "bicubic", way) for way in (False, True))
     assert 0 < np.abs(exact.astype(int) - rough).max() < 8
+
+
+def trained_by_caffe(kind="ImageData", first="score"):
+    """The weights, with the layers that Caffe would have saved beside them."""
+    message = NetParameter.FromString(Path(FILES[1]).read_bytes())
+    message.layer.pop()
+    message.layer[0].type, message.layer[1].name = kind, first
+    message.layer[0].transform_param.mean_value.append(5)
+    Path("other.caffemodel").write_bytes(message.SerializeToString())
+    return "other.caffemodel"
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"), [("AnnotatedData", "score"), ("ImageSegData", "score"), ("WindowData", "score"), ("Data", "new")]
+)
+def test_it_follows_any_layer_of_images_into_a_first_layer_of_any_name(kind, first):
+    images = recall(FILES[0], trained_by_caffe(kind, first)).preprocessing
+    assert (images.mean, images.scale, images.rgb) == ([5], 1, False)
+
+
+@pytest.mark.parametrize("loaded_first", [None, FILES[1]])
+def test_it_follows_weights_that_are_copied_in_and_saved(scores, loaded_first):
+    net = caffelite.Net(FILES[0], caffelite.TEST, weights=loaded_first)
+    net.copy_from(trained_by_caffe())
+    assert record_of(net).preprocessing.mean == [5]
+    net.save("saved.caffemodel")
+    assert scores(weights="saved.caffemodel") == dict(zip(LABELS, (35, 45, 95)))
+
+
+def test_labels_outlive_caffes_hdf5_which_keeps_no_order():
+    net = build(source("data", 1, 3, 4, 4), dense("data", "hidden", 2), dense("hidden", "fc", 3))
+    save_model(net, *FILES, Record(IMAGES, LABELS))
+    with h5py.File("w.h5", "w") as file:
+        for name, blobs in net.params.items():
+            file[f"data/{name}/0"], file[f"data/{name}/1"] = (blob.data for blob in blobs)
+    assert recall(FILES[0], "w.h5").labels == LABELS
+
+
+def test_a_record_that_could_never_be_used_is_not_saved(net):
+    with pytest.raises(CaffeError, match="resize gives images of 3 x 3"):
+        save_model(net, "new.prototxt", "new.caffemodel", Record(Preprocessing(resize=3)))
