@@ -68,9 +68,8 @@ class MaskReader:
             part[...] = _resized(scores[0], part.shape) >= self._threshold
         elif part.size:
             best = np.full(part.shape, -np.inf, np.float32)
-            for index in _contenders(
-                scores, part.shape
-            ):  # one at a time, since all of a photo's planes could fill the memory
+            # One at a time, since all of a photo's planes could fill the memory.
+            for index in _contenders(scores, part.shape):
                 plane = _resized(scores[index], part.shape)
                 np.putmask(part, plane > best, index)
                 np.maximum(best, plane, out=best)

@@ -227,3 +227,20 @@ def test_programs_need_no_environment_and_ignore_the_working_folder(root):
     assert caffe("summary", "net.prototxt").stdout.split()[-4:-2] == [b"Total", b"6"]  # two blobs, as in SegNet
     failed = caffe("train", "-solver", Path("no such.prototxt"))
     assert (failed.returncode, b"no such.prototxt" in failed.stderr) == (1, True)
+
+
+def test_undo_finds_a_build_folder_that_it_is_not_told_of(root):
+    fill(root, {"cmake_build/tools/caffe": "machine code"})
+    before = contents(root)
+    assert main(["adopt", root, "--force", "--build_dir", "cmake_build"]) == 0
+    assert main(["adopt", root, "--undo"]) == 0
+    assert contents(root) == before
+
+
+def test_undo_names_what_a_later_build_keeps_it_from_restoring(root, capsys):
+    fill(root, {"build/tools/caffe": "old code"})
+    assert main(["adopt", root, "--force"]) == 0
+    fill(root, {"build/tools/caffe": "new code"})
+    assert main(["adopt", root, "--undo"]) == 0
+    assert "Left build/tools/caffe.before-adopt alone" in capsys.readouterr().out
+    assert sorted(filter(None, contents(root / "build").values())) == [b"new code", b"old code"]

@@ -78,7 +78,8 @@ class Build:
         sources = checkout.programs()
         self.programs = [program for program in sources if program.name in PROGRAMS]
         self.unknown = [program for program in sources if program.name not in PROGRAMS]
-        named = (self.root / name for name in (*BUILD_FOLDERS, *more_folders))
+        filled = sorted(path.parents[1].name for path in self.root.glob("*/tools/caffe*") if _is_ours(path))
+        named = (self.root / name for name in (*BUILD_FOLDERS, *more_folders, *filled))
         self.folders = list(dict.fromkeys(folder.resolve() for folder in named if self._may_enter(folder)))
         for folder in self.folders:
             for program in self.programs:
@@ -150,6 +151,8 @@ class Build:
         back = [path for path in self.files if os.path.lexists(_aside(path)) and not os.path.lexists(path)]
         for path in back:
             _aside(path).rename(path)
+        for path in filter(os.path.lexists, map(_aside, self.files)):
+            self.left[path] = "a later build has taken its place"
         for folder in sorted({folder for path in own for folder in path.parents}, reverse=True):
             if self.root in folder.parents:
                 with suppress(OSError):  # it holds something else

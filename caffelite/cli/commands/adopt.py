@@ -13,6 +13,7 @@ import argparse
 import importlib
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from caffelite.cli.checkout.build import Build
@@ -41,16 +42,19 @@ def run(args: argparse.Namespace) -> None:
         build.check(args.force)
     for build in builds:
         if args.undo:
-            print(printable("Removed {} files from {root}, and restored {}.".format(*build.remove(), root=build.root)))
+            lines = ["Removed {} files from {root}, and restored {}.".format(*build.remove(), root=build.root)]
         else:
-            for line in _report(build, build.write()):
-                print(printable(line))
+            lines = list(_report(build, build.write()))
+        lines += [f"Left {_short(build, path)} alone: {reason}." for path, reason in build.left.items()]
+        print(*map(printable, lines), sep="\n")
+
+
+def _short(build: Build, path: Path) -> str:
+    return path.relative_to(build.root).as_posix() if path.is_relative_to(build.root) else str(path)
 
 
 def _report(build: Build, set_aside: list[Path]) -> Iterator[str]:
-    def short(path: Path) -> str:
-        return path.relative_to(build.root).as_posix() if path.is_relative_to(build.root) else str(path)
-
+    short = partial(_short, build)
     yield f"Adopted {build.root}"
     yield f"Wrote these programs into {' and '.join(f'{short(each)}/' for each in build.folders)}, also as NAME.bin:"
     for folder, programs in itertools.groupby(build.programs, lambda program: program.parent):
@@ -65,6 +69,5 @@ def _report(build: Build, set_aside: list[Path]) -> Iterator[str]:
     if build.fork:
         yield f'Ambiguous layers get the meaning that the fork "{build.fork}" gives them.'
     yield from (f"Set aside {short(path)}" for path in set_aside)
-    yield from (f"Left {short(path)} alone: {reason}." for path, reason in build.left.items())
     if build.unknown:
         yield f"caffelite has nothing in place of {', '.join(f'{each.as_posix()}.cpp' for each in build.unknown)}."

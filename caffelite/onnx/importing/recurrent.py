@@ -39,9 +39,8 @@ def lstm(draft: Draft, node: Node) -> list[Top]:
     x, inputs, fed_back = node.x, node.constant(1, "weights"), node.constant(2, "weights")
     (steps, streams, _), outputs = x.shape, fed_back.shape[2]
     biases = np.zeros((len(inputs), 8 * outputs)) if node.input(3) is None else node.constant(3, "bias")
-    gates = (
-        np.arange(4 * outputs).reshape(4, -1)[[0, 2, 1, 3]].ravel()
-    )  # ONNX has the output gate before the forget gate
+    # ONNX has the output gate before the forget gate.
+    gates = np.arange(4 * outputs).reshape(4, -1)[[0, 2, 1, 3]].ravel()
     is_fresh, results = _is_zero(node.input(5)) and _is_zero(node.input(6)), []
     cont = np.broadcast_to(np.arange(steps)[:, None] >= is_fresh, (steps, streams))
     for index, way in enumerate({"bidirectional": ["forward", "reverse"]}.get(own := node.get("direction"), [own])):
