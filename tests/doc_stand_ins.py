@@ -86,7 +86,7 @@ def _write_checkpoint(folder):
     resnet.logits(np.zeros((3, 64, 64)))
     resnet.tensors["fc.bias"][:] = 200, 198, 0
     resnet.tensors["fc.weight"][:] = 0
-    settings = SETTINGS | {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    settings = SETTINGS | {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
     config = {"pretrained_cfg": settings, "label_names": ["Egyptian cat", "tabby, tabby cat", "tench"]}
     folder.mkdir()
     save_file(resnet.tensors, folder / "model.safetensors")

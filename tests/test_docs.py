@@ -144,7 +144,7 @@ def test_readme_lists_every_page():
 def flags_of(parser):
     """The first spelling of each flag that `--help` shows."""
     for action in parser._actions:
-        if isinstance(action.choices, dict):
+        if isinstance(action, argparse._SubParsersAction):
             yield from (flag for own in action.choices.values() for flag in flags_of(own))
         elif action.option_strings and action.help != argparse.SUPPRESS and action.dest != "help":
             yield action.option_strings[0]
