@@ -91,7 +91,7 @@ def import_onnx(
         record = Record(known.preprocessing.overridden(**images), labels or known.labels, known.credit)
     converted = convert(source, fork_layers)
     net = build(converted, source.path)
-    if labels:
+    if labels is not None:
         _require_fit(labels, net)
     difference, limits = compare(net, converted, source) if verify else (None, [])
     with atomic_path(prototxt) as temporary:

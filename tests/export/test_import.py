@@ -188,7 +188,8 @@ def test_the_net_trains(run):
     assert all(blob.diff.any() for name in ("conv1", "scale1", "fc1") for blob in net.params[name])
 
 
-def test_labels_must_fit_the_classes(run):
-    Path("labels.txt").write_text("background\ncat\ndog\n", "utf-8")
+@pytest.mark.parametrize("count", [0, 3])
+def test_labels_must_fit_the_classes(run, count):
+    Path("labels.txt").write_text("cat\n" * count, "utf-8")
     status, text = run(classifier(), "--labels", "labels.txt")
-    assert status == 1 and "3 labels for 2 classes" in text and not Path("net").exists()
+    assert status == 1 and f"{count} labels for 2 classes" in text and not Path("net").exists()
