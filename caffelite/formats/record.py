@@ -22,8 +22,7 @@ from caffelite.formats.weights import StoredLayer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 RECORD_LAYER = "caffelite.record"
-DATABASES = ("Data", "AnnotatedData")
-IMAGE_SOURCES = (*DATABASES, "ImageData", "WindowData", "ImageSegData", "DenseImageData")
+IMAGE_SOURCES = ("Data", "AnnotatedData", "ImageData", "WindowData", "ImageSegData", "DenseImageData")
 COMMENT_MARK = "#:"
 COMMENT_HEADING = (
     "# How images become this net's input, and its classes. The weights hold the same record, and theirs comes first.\n"
@@ -116,7 +115,7 @@ def _as_trained(text: str, arrays: list[Array], messages: Iterable[LayerParamete
     """Weights that learn from a data layer come to expect its mean, scale and channel order."""
     try:
         fields = json.loads(text)
-        source, old_mean = _source_of(fields["first_layer"], list(messages)), fields["mean"]
+        source = _source_of(fields["first_layer"], list(messages))
     except (ValueError, TypeError, KeyError):
         return text, arrays  # whoever uses the record reports the damage
     if source is None:
@@ -128,8 +127,5 @@ def _as_trained(text: str, arrays: list[Array], messages: Iterable[LayerParamete
         arrays = [read_blob(transform.mean_file)]
     else:
         fields["mean"], arrays = transform.mean_file, []
-    fields["scale"] = shortest(transform.scale)
-    # A database is in BGR too, unless it was made for this net, as keeping the net's own mean suggests.
-    if source.type not in DATABASES or transform.mean_file or fields["mean"] != old_mean:
-        fields["channel_order"] = "BGR"
+    fields["scale"], fields["channel_order"] = shortest(transform.scale), "BGR"  # as converters write databases too
     return record_text(fields), arrays

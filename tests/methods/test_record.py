@@ -158,12 +158,12 @@ def test_a_rough_reading_is_near_the_exact_one():
     assert 0 < np.abs(exact.astype(int) - rough).max() < 8
 
 
-def trained_by_caffe(kind="ImageData", first="score"):
+def trained_by_caffe(kind="ImageData", first="score", mean=(5,)):
     """The weights, with the layers that Caffe would have saved beside them."""
     message = NetParameter.FromString(Path(FILES[1]).read_bytes())
     message.layer.pop()
     message.layer[0].type, message.layer[1].name = kind, first
-    message.layer[0].transform_param.mean_value.append(5)
+    message.layer[0].transform_param.mean_value.extend(mean)
     Path("other.caffemodel").write_bytes(message.SerializeToString())
     return "other.caffemodel"
 
@@ -174,6 +174,10 @@ def trained_by_caffe(kind="ImageData", first="score"):
 def test_it_follows_any_layer_of_images_into_a_first_layer_of_any_name(kind, first):
     images = recall(FILES[0], trained_by_caffe(kind, first)).preprocessing
     assert (images.mean, images.scale, images.rgb) == ([5], 1, False)
+
+
+def test_a_database_is_bgr_even_with_the_records_own_mean():
+    assert not recall(FILES[0], trained_by_caffe("Data", mean=IMAGES.mean)).preprocessing.rgb
 
 
 @pytest.mark.parametrize("loaded_first", [None, FILES[1]])

@@ -62,7 +62,8 @@ def scan(draft: Draft, node: Node) -> list[Top]:
     operators, total = " ".join(own.op_type for own in body.node), node.behind("Add", slot=len(state))
     biased = total and (total.behind("Add") or total)
     product = biased and biased.behind("MatMul")
-    require(operators in (RNN_STEP, LSTM_STEP) and product, "Caffe has no loops")
+    is_plain = node.attributes.keys() <= {"body", "num_scan_inputs"}  # others turn or move the steps' axis
+    require(operators in (RNN_STEP, LSTM_STEP) and product and is_plain, "Caffe has no loops")
     assert total and biased and product
     fed_back = node.values[body.node[0].input[1]]
     assert not isinstance(fed_back, Top)
