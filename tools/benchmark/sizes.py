@@ -54,7 +54,7 @@ def times(name, description, args):
 def memory(description, args):
     """Peak megabytes at the middle size alone, and after each count of sizes."""
     peaks, side = [], description[3]
-    warm_ups = ([side, side], 1), (None, 100)  # a process that compiles kernels holds Numba's memory too
+    warm_ups = ([side, side], 1), (None, 100)  # a process that compiles kernels holds LLVM's memory too
     for fixed, frames in *warm_ups, ([side, side], COUNTS[0]), *((None, count) for count in COUNTS):
         with harness.Bench(type(args)(**vars(args) | {"seconds": 0})) as bench:
             job = ("size_jobs.job", harness.OURS, *description, fixed, frames)
