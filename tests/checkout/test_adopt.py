@@ -42,6 +42,8 @@ def contents(root):
 
 
 def git(root, *words):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
     return subprocess.run(["git", *words], cwd=root, capture_output=True, check=True).stdout
 
 

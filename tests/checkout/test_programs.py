@@ -56,7 +56,7 @@ def test_siamese_pairs_are_labelled_by_their_classes():
     caffelite.set_random_seed(1)
     assert run("convert_mnist_siamese_data", "images", "labels", "db") == 0
     classes = {image.tobytes(): label for image, label in zip(IMAGES, LABELS)}
-    with plyvel.DB("db") as database:
+    with plyvel.DB(str(Path("db").absolute())) as database:
         datums = [Datum.FromString(value) for _, value in database]
     assert (len(datums), datums[0].channels, {datum.label for datum in datums}) == (40, 2, {0, 1})
     assert all(datum.label == (classes[datum.data[:20]] == classes[datum.data[20:]]) for datum in datums)

@@ -204,13 +204,17 @@ def python(*arguments, **settings):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=120, **settings)
 
 
+def with_path(folder):
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
+
+
 @pytest.mark.parametrize("start", [["a folder/program.py"], ["-m", "program"]], ids=["script", "module"])
 def test_a_program_and_its_children_run_unedited(start):
     mapper()
     Path("a folder").mkdir()
     Path("a folder/program.py").write_text(PROGRAM)
     Path("a folder/beside.py").touch()
-    environment = os.environ | ({"PYTHONPATH": "a folder"} if "-m" in start else {})
+    environment = with_path("a folder") if "-m" in start else None
     done = python("-m", "caffelite.dnn", *start, "--help", "a b", input="typed\n", env=environment)
     assert (done.returncode, done.stdout) == (3, "('c',) ('c',) ['--help', 'a b'] typed\n"), done.stderr
 
@@ -235,7 +239,7 @@ def test_opencv_may_be_imported_by_threads_and_from_the_front_of_the_path():
     Path("own").mkdir()
     Path("own/sitecustomize.py").write_text("import os; os.environ['CUSTOMIZED'] = 'yes'")
     packages = Path(cv2.__file__).parents[1]
-    done = python("-m", "caffelite.dnn", "-c", IMPORTERS, packages, env=os.environ | {"PYTHONPATH": "own"})
+    done = python("-m", "caffelite.dnn", "-c", IMPORTERS, packages, env=with_path("own"))
     assert done.stdout == f"{cv2.__file__} {{'readNetFromCaffe'}} yes\n", done.stderr
 
 

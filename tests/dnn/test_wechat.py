@@ -14,7 +14,7 @@ TEXT = "https://example.org/ä"
 
 
 def saved(name, paths):
-    return [str(Path(path).rename(f"{name}{Path(path).suffix}")) for path in paths]
+    return [str(Path(path).replace(f"{name}{Path(path).suffix}")) for path in paths]
 
 
 def detector(*boxes):
