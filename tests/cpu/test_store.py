@@ -43,10 +43,7 @@ def test_the_version_covers_the_whole_back_end():
 
 def test_only_folders_of_kernels_that_nobody_uses_are_removed(tmp_path):
     folder_of(tmp_path, f"znver3-{OLD}", 40)
-    read_lately = folder_of(tmp_path, f"avx512-{OLD}", 40)
-    os.utime(read_lately / KERNEL, (time.time(), 0))
     kept = {
-        read_lately,
         folder_of(tmp_path, f"avx2-{OLD}", 20),
         folder_of(tmp_path, f"sse2-{store.version()}", 400),
         folder_of(tmp_path, f"photos-{OLD}", 400, [KERNEL, "cat.jpg"]),
@@ -54,6 +51,14 @@ def test_only_folders_of_kernels_that_nobody_uses_are_removed(tmp_path):
     }
     store.remove_unused(tmp_path)
     assert set(tmp_path.iterdir()) == kept
+
+
+@pytest.mark.needs("permissions")
+def test_a_folder_that_was_only_read_is_in_use(tmp_path):
+    folder = folder_of(tmp_path, f"avx512-{OLD}", 40)
+    os.utime(folder / KERNEL, (time.time(), 0))
+    store.remove_unused(tmp_path)
+    assert folder.exists()
 
 
 @pytest.mark.parametrize("event", ["upgraded", "removed"])

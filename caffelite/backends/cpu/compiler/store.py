@@ -115,7 +115,8 @@ def remove_unused(root: Path) -> None:
         if name and name[1] not in installed:
             with suppress(OSError):
                 files = list(folder.iterdir())
-                # Those who may only read the cache still leave the time of that on its files.
-                last_use = max([folder.stat().st_mtime, *(file.stat().st_atime for file in files)])
+                # Those who may only read the cache leave the time of that on its files. On Windows, scanners do.
+                read_times = [] if os.name == "nt" else [file.stat().st_atime for file in files]
+                last_use = max([folder.stat().st_mtime, *read_times])
                 if time.time() - last_use > KEPT_SECONDS and all(FILE_NAME.fullmatch(file.name) for file in files):
                     shutil.rmtree(folder)
