@@ -22,7 +22,7 @@ from caffelite.backends.cpu.compiler import bf16, dsl
 from caffelite.backends.cpu.compiler.dsl import Floats, Int, Ints, Pointer, Value, Variable, least, loop, spans, when
 from caffelite.backends.cpu.compiler.jit import kernel
 from caffelite.backends.cpu.kernels.epilogue import Block, Epilogue
-from caffelite.backends.cpu.target import LANES, LINE, PANEL, TILE_ROWS, TILE_VECTORS
+from caffelite.backends.cpu.target import LANES, LINE, PANEL, TARGET, TILE_ROWS, TILE_VECTORS
 
 HEIGHTS = (TILE_ROWS, TILE_ROWS - 1, TILE_ROWS - 2)  # together they cover any 8 or more rows with no waste
 FRACTION_BITS = 16
@@ -90,7 +90,9 @@ def _tile(
     width = vectors * LANES
     cells = [[c + m * job.c_pitch + n * LANES for n in range(vectors)] for m in range(len(rows))]
     # A tile of one vector has too few sums to hide an instruction's latency, so odd steps have a second set.
-    sets = [[[Variable(dsl.zeros()) for _ in line] for line in cells] for _ in range(2 if vectors == 1 else 1)]
+    # With 16 registers, LLVM would lose more by moving them about.
+    has_second = vectors == 1 and TARGET.instructions.registers > 16
+    sets = [[[Variable(dsl.zeros()) for _ in line] for line in cells] for _ in range(1 + has_second)]
     b, done = panel + job.b_start * width, Variable(0)
 
     def steps(unroll: int, end: Value) -> Iterator[None]:
