@@ -200,6 +200,8 @@ def resize_bilinear(image: Array, height: int, width: int) -> Array:
 
 def resize_antialiased(image: Array, height: int, width: int, interpolation: str) -> Array:
     """A uint8 image at another size, by Pillow's "bilinear" or "bicubic" filter, which widens as it shrinks."""
+    if image.shape[:2] == (height, width):
+        return image
     picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
     return np.asarray(_antialiased(picture, height, width, interpolation)).reshape(height, width, -1)
 
