@@ -172,13 +172,16 @@ def depth_parts(groups: int, rows: int, depth: int, columns: int, independent_ta
 
 
 @deferred
-def _cut(groups: int, rows: int, depth: int, columns: int, parts: int) -> tuple[int, ...]:
+def _cut(groups: int, rows: int, depth: int, columns: int, parts: int, skips_zeros: bool) -> tuple[int, ...]:
     """The fields of the product's `Blocking` from `row_parts` on, its tasks, and a task's scratch memory."""
     part_depth = ceil_div(depth, parts)
     tasks = task_count(product_cycles(groups, rows, depth, columns))
     wanted = ceil_div(tasks, groups * parts)
     width = even_size(columns, min(MOST_COLUMNS, max(LEAST_COLUMNS, PANELS_IN_CACHE // part_depth)), PANEL)
     most_row_parts = max(1, rows // LEAST_ROWS)
+    if skips_zeros and sparse_tiles.LEAST_WIDTH > PANEL:  # fewer tasks, rather than ones too narrow for that tile
+        waves = most_row_parts * (columns // sparse_tiles.LEAST_WIDTH) // cores.threads
+        wanted = min(wanted, max(1, waves) * cores.threads)
     if most_row_parts * ceil_div(columns, width) < wanted:
         width = even_size(columns, max(columns * most_row_parts // wanted, 2 * LINE), PANEL)
     block_depth = even_size(part_depth, PANELS_IN_CACHE // min(width, round_up(columns, LANES)))
@@ -204,7 +207,7 @@ def multiply(
     size, panels = (*a.shape, b.shape[2]), _packed(plan, b, a.paired and not b.paired)
 
     def lower(fused: FusedPointwise) -> list[Call]:
-        *cut, tasks, scratch = _cut(*size, parts)
+        *cut, tasks, scratch = _cut(*size, parts, skips_zeros)
         blocking, view = Blocking(*size, *cut), a.view
         left = view, view.strides[0], a.row_offsets(), a.column_offsets()
         fetches_left = int(view.is_innermost(-1) and rank(view.shape[-1]) >= LINE)  # in whole lines

@@ -32,6 +32,7 @@ SUMS_SIZE = MOST_KEPT_ROWS * WIDTH
 DELIVERED_ROWS = 12
 LEAST_ROWS = 24  # to pay for bringing a block of the panels into L1
 LEAST_COLUMNS = max(64, 8 * LANES)  # to pay for finding the zeros
+LEAST_WIDTH = 8 * LANES if HEIGHT == 1 else PANEL  # of a task, so that a tile has enough sums
 SAMPLED_ROWS = 4
 
 
@@ -61,7 +62,8 @@ def has_enough_zeros(job: Tiles) -> Value:
         for k, depth in spans(job.depth, BLOCK_DEPTH):
             count.value += dsl.bit_count(dsl.nonzero_bits(row + job.depth_offsets[k], depth))
     most_percent = round(100 * TARGET.instructions.most_tile_density)
-    return (job.rows >= LEAST_ROWS) & (count.value * 100 <= job.depth * (SAMPLED_ROWS * most_percent))
+    is_large = (job.rows >= LEAST_ROWS) & (job.columns > LEAST_WIDTH - PANEL)
+    return is_large & (count.value * 100 <= job.depth * (SAMPLED_ROWS * most_percent))
 
 
 def column_spans(columns: Value) -> Iterator[tuple[Value, Value]]:
