@@ -25,14 +25,14 @@ def main():
     ratios = read_ratios(args.table.read_text())
     if not ratios:
         flags.error(f"{args.table} has no row that ends in a ratio")
-    with figure(args.picture, 7, 1 + 0.24 * len(ratios)) as drawing:
+    with figure(args.picture, 4.6, 0.8 + 0.17 * len(ratios)) as drawing:
         axes = drawing.subplots()
         colours = [COLOURS[2 if ":predict:" in row else 0] for row in ratios]
         bars = axes.barh(list(ratios), list(ratios.values()), 0.7, color=colours)
         axes.bar_label(bars, fmt="%.2f×", padding=3, bbox={"color": "white", "pad": 0.5})
         axes.axvline(1, color=INK, linewidth=1)
-        axes.set(title=args.title, xlabel="the peer's time over caffelite's; above 1, caffelite is faster")
-        axes.set(xlim=(0, 1.12 * max(1, *ratios.values())), ylim=(len(ratios) - 0.4, -0.6))
+        axes.set(title=args.title, xlabel="the peer's time over caffelite's")
+        axes.set(xlim=(0, 1.2 * max(1, *ratios.values())), ylim=(len(ratios) - 0.4, -0.6))
         axes.grid(False, axis="y")
 
 
